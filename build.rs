@@ -1,0 +1,102 @@
+//! Compiles the GLSL kernels, and writes a table that embeds their SPIR-V.
+//!
+//! A kernel that reads weights is compiled once for each file in `shaders/formats`. One that sums
+//! across invocations is compiled with and without subgroup operations.
+
+use std::{
+    env,
+    error::Error,
+    fmt::Write,
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
+    path::{Path, PathBuf},
+};
+
+use shaderc::{CompileOptions, Compiler, EnvVersion, ResolvedInclude, ShaderKind, TargetEnv};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const SHADERS: &str = "shaders";
+
+#[derive(Debug)]
+struct Module {
+    kernel: String,
+    format: Option<String>,
+    subgroups: bool,
+}
+
+fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed={SHADERS}");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let compiler = Compiler::new()?;
+    let mut version = DefaultHasher::new();
+    let mut table = String::new();
+    for (index, module) in modules()?.iter().enumerate() {
+        let spirv = compile(&compiler, module).inspect_err(|error| eprintln!("{module:?}:\n{error}"))?;
+        spirv.hash(&mut version);
+        let path = out.join(format!("{index}.spv"));
+        fs::write(&path, spirv)?;
+        let Module { kernel, format, subgroups } = module;
+        writeln!(table, "    ({kernel:?}, {format:?}, {subgroups}, include_bytes!({path:?})),")?;
+    }
+    let code = format!("const VERSION: u64 = {};\nstatic MODULES: &[Module] = &[\n{table}];\n", version.finish());
+    Ok(fs::write(out.join("shaders.rs"), code)?)
+}
+
+fn modules() -> Result<Vec<Module>> {
+    let formats = stems(&Path::new(SHADERS).join("formats"), "glsl")?;
+    let mut modules = Vec::new();
+    for kernel in stems(Path::new(SHADERS), "comp")? {
+        let formats: Vec<_> = match kernel.as_str() {
+            "matmul_integer" => formats.iter().filter(|format| is_quantised(format)).map(Some).collect(),
+            "embed" | "matvec" | "matmul" | "matmul_cooperative" => formats.iter().map(Some).collect(),
+            _ => vec![None],
+        };
+        let subgroups: &[bool] = match kernel.as_str() {
+            "matvec" | "attention" | "rms_norm" | "to_halves" => &[false, true],
+            "matmul_cooperative" | "attention_cooperative" => &[true],
+            _ => &[false],
+        };
+        for format in formats {
+            let module = |&subgroups| Module { kernel: kernel.clone(), format: format.cloned(), subgroups };
+            modules.extend(subgroups.iter().map(module));
+        }
+    }
+    Ok(modules)
+}
+
+fn is_quantised(format: &str) -> bool {
+    !["F32", "F16", "BF16"].contains(&format)
+}
+
+fn stems(folder: &Path, extension: &str) -> Result<Vec<String>> {
+    let mut stems = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        stems.extend(name.to_string_lossy().strip_suffix(&format!(".{extension}")).map(str::to_owned));
+    }
+    stems.sort();
+    Ok(stems)
+}
+
+fn compile(compiler: &Compiler, module: &Module) -> Result<Vec<u8>> {
+    let flag = |on: bool| Some(if on { "1" } else { "0" });
+    let mut options = CompileOptions::new()?;
+    options.set_target_env(TargetEnv::Vulkan, EnvVersion::Vulkan1_2 as u32);
+    options.set_warnings_as_errors();
+    options.add_macro_definition("SUBGROUPS", flag(module.subgroups));
+    if let Some(format) = &module.format {
+        options.add_macro_definition("QUANTISED", flag(is_quantised(format)));
+    }
+    options.set_include_callback(|name, _, _, _| {
+        let name = name.replace("FORMAT", module.format.as_deref().unwrap_or_default());
+        let content = fs::read_to_string(Path::new(SHADERS).join(&name)).map_err(|error| format!("{name}: {error}"))?;
+        Ok(ResolvedInclude { resolved_name: name, content })
+    });
+    let name = format!("{}.comp", module.kernel);
+    let source = fs::read_to_string(Path::new(SHADERS).join(&name))?;
+    Ok(compiler
+        .compile_into_spirv(&source, ShaderKind::Compute, &name, "main", Some(&options))?
+        .as_binary_u8()
+        .to_vec())
+}

@@ -1,0 +1,96 @@
+// Causal flash attention in registers. A team holds QUERIES queries, its lanes sharing out the
+// dimensions, and takes DEPTH keys at a time.
+//
+// The teams of a workgroup take different queries or, under SPLIT, different keys, whose partial
+// results merge_splits.comp then joins.
+#version 450
+#include "include/common.glsl"
+#include "include/team.glsl"
+#include "include/attention.glsl"
+#include "include/splits.glsl"
+
+OUTPUTS(vec2, statistics);
+
+const uint OWN = CEIL_DIV(EIGHTS, LANES);
+
+mat2x4 queries[QUERIES][OWN], sums[QUERIES][OWN];
+float peaks[QUERIES], totals[QUERIES];
+
+bool owns(uint i) {
+    return EIGHTS % LANES == 0 || lane() + i * LANES < EIGHTS;
+}
+
+uint own_eight(uint i) {
+    return owns(i) ? lane() + i * LANES : 0;
+}
+
+// Keys after `last` are masked. They may hold anything, so `last` is read in their place.
+void attend(uint key_head, uint first_query, uint first_key, uint last) {
+    float scores[QUERIES][DEPTH];
+    UNROLLED(key, DEPTH) {
+        UNROLLED(query, QUERIES) scores[query][key] = 0.0;
+        UNROLLED(i, OWN) {
+            const mat2x4 k = read_cache(KEYS, min(first_key + key, last), key_head, own_eight(i));
+            UNROLLED(query, QUERIES) UNROLLED(side, 2) {
+                scores[query][key] = add_dot(scores[query][key], queries[query][i][side], k[side]);
+            }
+        }
+    }
+    UNROLLED(query, QUERIES) {
+        const uint position = query_position(first_query + query);
+        float peak = peaks[query];
+        UNROLLED(key, DEPTH) {
+            const float score = team_sum(scores[query][key]);
+            scores[query][key] = first_key + key <= position ? score : MASKED;
+            peak = max(peak, scores[query][key]);
+        }
+        const float decay = exp2(peaks[query] - peak);
+        peaks[query] = peak;
+        totals[query] *= decay;
+        UNROLLED(i, OWN) sums[query][i] *= decay;
+        UNROLLED(key, DEPTH) {
+            scores[query][key] = first_key + key <= position ? exp2(scores[query][key] - peak) : 0.0;
+            totals[query] += scores[query][key];
+        }
+    }
+    UNROLLED(i, OWN) UNROLLED(key, DEPTH) {
+        const mat2x4 v = read_cache(VALUES, min(first_key + key, last), key_head, own_eight(i));
+        UNROLLED(query, QUERIES) UNROLLED(side, 2) {
+            sums[query][i][side] = fma(vec4(scores[query][key]), v[side], sums[query][i][side]);
+        }
+    }
+}
+
+void main() {
+    const uint span = SPLIT ? QUERIES : QUERIES * TEAMS, blocks = CEIL_DIV(p.tokens * GROUP, span);
+    const uint key_head = GROUP_INDEX % KEY_HEADS, block = GROUP_INDEX / KEY_HEADS % blocks;
+    const uint first_query = block * span + (SPLIT ? 0 : team() * QUERIES);
+    const uint last = query_position(block * span + span - 1), length = step_.position + p.tokens;
+
+    const uint share = SPLIT ? keys_per_split(length, p.splits) : last + 1;
+    const uint first_split = SPLIT ? GROUP_INDEX / KEY_HEADS / blocks * TEAMS : 0;
+    const uint split = SPLIT ? first_split + team() : 0;
+    if (first_split * share >= length) return;
+
+    UNROLLED(query, QUERIES) {
+        peaks[query] = MASKED;
+        totals[query] = 0.0;
+        UNROLLED(i, OWN) {
+            const uint at = (query_row(key_head, first_query + query) * EIGHTS + own_eight(i)) * 2;
+            queries[query][i] = mat2x4(q[at], q[at + 1]) * (owns(i) ? p.scale : 0.0);
+            sums[query][i] = mat2x4(0.0);
+        }
+    }
+
+    [[dont_unroll]] for (uint key = 0; key < share; key += DEPTH) attend(key_head, first_query, split * share + key, last);
+
+    if (split * share >= length) return;
+    UNROLLED(query, QUERIES) if (is_query(first_query + query)) {
+        const uint row = split * p.tokens * KEY_HEADS * GROUP + query_row(key_head, first_query + query);
+        const float factor = SPLIT ? 1.0 : 1.0 / totals[query];
+        UNROLLED(i, OWN) UNROLLED(side, 2) if (owns(i)) {
+            results[0].at[(row * EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;
+        }
+        if (SPLIT && lane() == 0) statistics[1].at[row] = vec2(peaks[query], totals[query]);
+    }
+}

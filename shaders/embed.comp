@@ -1,0 +1,20 @@
+// Decodes each token's row of a table. A dispatch covers one shard, and skips tokens outside it.
+#version 450
+#include "include/common.glsl"
+#include "include/weights.glsl"
+
+PARAMETERS(uint tokens; uint at; uint first_row; uint rows;);
+STEP_INPUT(0);
+OUTPUTS(vec4, results);
+
+void main() {
+    const uint token = THREAD_INDEX / UNITS, unit = THREAD_INDEX % UNITS;
+    if (token >= p.tokens) return;
+    const uint row = step_.tokens[token] - p.first_row;
+    if (row >= p.rows) return;
+    const Unit loaded = load_unit(0, p.at + row * ROW_BYTES, unit);
+    UNROLLED(run, 2) UNROLLED(quad, 4) {
+        const uint column = run_column(unit, run) + 4 * quad;
+        if (!past_row_end(column)) results[0].at[(token * COLUMNS + column) / 4] = unit_weights(loaded, run, quad);
+    }
+}

@@ -1,0 +1,47 @@
+// What the attention kernels share. The queries of one key head are numbered token by token, GROUP
+// to a token, so that those which are computed together read the same keys.
+#include "include/cache.glsl"
+
+PARAMETERS(uint tokens; uint splits; float scale;);  // the scale includes log2(e), for `exp2`
+INPUT(0, vec4, q);
+INPUT(1, uvec4, key_halves);
+INPUT(1, uvec2, key_bytes);
+INPUT(1, float, key_scales);
+INPUT(2, uvec4, value_halves);
+INPUT(2, uvec2, value_bytes);
+INPUT(2, float, value_scales);
+STEP_INPUT(3);
+OUTPUTS(vec4, results);
+
+const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
+const uint EIGHTS = HEAD_SIZE / 8;
+const uint KEYS = 0, VALUES = 1;
+const float MASKED = -1e30;
+
+// Eight dimensions of a key or a value.
+mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
+    const uint column = key_head * HEAD_SIZE + eight * 8;
+    if (BYTE_CACHE) {
+        const uint at = position * (CACHE_ROW_WORDS / 2) + column / 8, scale_at = cache_scale_word(position, column);
+        const uvec2 bytes = which == KEYS ? key_bytes[at] : value_bytes[at];
+        const float scale = which == KEYS ? key_scales[scale_at] : value_scales[scale_at];
+        return mat2x4(unpack_signed_bytes(bytes.x), unpack_signed_bytes(bytes.y)) * scale;
+    }
+    const uint at = position * (CACHE_ROW_WORDS / 4) + column / 8;
+    const uvec4 halves = which == KEYS ? key_halves[at] : value_halves[at];
+    return mat2x4(unpack_halves(halves.xy), unpack_halves(halves.zw));
+}
+
+bool is_query(uint query) {
+    return query < p.tokens * GROUP;
+}
+
+// A query past the end stands for the last one, here and in `query_row`.
+uint query_position(uint query) {
+    return step_.position + min(query / GROUP, p.tokens - 1);
+}
+
+// Which run of HEAD_SIZE numbers in the input and the output is this query's.
+uint query_row(uint key_head, uint query) {
+    return (min(query / GROUP, p.tokens - 1) * KEY_HEADS + key_head) * GROUP + query % GROUP;
+}

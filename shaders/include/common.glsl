@@ -1,0 +1,83 @@
+// What every kernel starts with. `Constant` in kernel.rs lists the same constants in the same order.
+#extension GL_EXT_control_flow_attributes : require
+
+layout(local_size_x_id = 0) in;
+layout(constant_id = 1) const uint COLUMNS = 32;      // numbers in a row of the input
+layout(constant_id = 2) const uint ALIGNMENT = 16;    // of the first byte of every row of weights
+layout(constant_id = 3) const uint LANES = 1;         // invocations in a team, which shares one sum
+layout(constant_id = 4) const uint PAIRS = 1;         // pairs of rows that a team or invocation computes
+layout(constant_id = 5) const uint TOKENS = 1;        // tokens that it computes them for
+layout(constant_id = 6) const uint TILE_PAIRS = 64;   // pairs of rows that a workgroup computes
+layout(constant_id = 7) const uint TILE_TOKENS = 64;  // tokens that it computes them for
+layout(constant_id = 8) const uint DEPTH = 1;         // units or keys taken in one step
+layout(constant_id = 9) const uint OPERATION = 0;     // each kernel names its own values
+layout(constant_id = 10) const uint VECTOR_FORMAT = 0;
+layout(constant_id = 11) const uint HEAD_SIZE = 64;
+layout(constant_id = 12) const uint ROTATED = 64;     // leading dimensions of a head that RoPE turns
+layout(constant_id = 13) const bool HALVES = false;   // whether RoPE pairs i with i + ROTATED / 2
+layout(constant_id = 14) const uint GROUP = 1;        // query heads that share a key head
+layout(constant_id = 15) const uint QUERIES = 1;      // that a team attends for
+layout(constant_id = 16) const bool SPLIT = false;    // whether results are partial sums
+layout(constant_id = 17) const bool BYTE_CACHE = false;
+layout(constant_id = 18) const uint SUBGROUP = 32;
+layout(constant_id = 19) const uint MATRIX_M = 16;
+layout(constant_id = 20) const uint MATRIX_N = 16;
+layout(constant_id = 21) const uint MATRIX_K = 16;
+
+const uint WORKGROUP = gl_WorkGroupSize.x;
+
+#define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+// Binding 0 holds three matrices and binding 1 three outputs. Inputs follow.
+#define INPUT(slot, type, name) \
+    layout(binding = 2 + slot) restrict readonly buffer Input_##name { type name[]; }
+#define OUTPUTS(type, name) layout(binding = 1) writeonly buffer Output_##name { type at[]; } name[3]
+
+// Work is a flat list of workgroups, which the host may hand over in several dispatches.
+#define PARAMETERS(fields) layout(push_constant) uniform Parameters { uint first_group; fields } p
+#define GROUP_INDEX (p.first_group + gl_WorkGroupID.x)
+#define THREAD_INDEX (GROUP_INDEX * WORKGROUP + gl_LocalInvocationID.x)
+
+// The position of the step's first token, and then the tokens.
+#define STEP_INPUT(slot) layout(binding = 2 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
+
+// One chain of fused multiply-adds, where `sum + dot(a, b)` would take five instructions.
+float add_dot(float sum, vec4 a, vec4 b) {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+float largest(vec4 v) {
+    return max(max(v.x, v.y), max(v.z, v.w));
+}
+
+vec4 unpack_halves(uvec2 words) {
+    return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+}
+
+uvec2 pack_halves(vec4 v) {
+    return uvec2(packHalf2x16(v.xy), packHalf2x16(v.zw));
+}
+
+vec4 unpack_brain_floats(uvec2 words) {
+    return uintBitsToFloat(uvec4(words.x << 16, words.x & 0xffff0000u, words.y << 16, words.y & 0xffff0000u));
+}
+
+vec4 unpack_signed_bytes(uint word) {
+    return vec4(ivec4(word << 24, word << 16, word << 8, word) >> 24);
+}
+
+uint pack_signed_bytes(ivec4 v) {
+    const uvec4 bytes = uvec4(v & 255) << uvec4(0, 8, 16, 24);
+    return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
+// The exponent is capped, since GPUs may return NaN for a quotient by infinity.
+float gated(float gate, float up) {
+    return gate / (1.0 + exp(min(-gate, 80.0))) * up;
+}
+
+// Shares `count` items among the workgroup. Inside, ITEM is this invocation's. The guard folds away
+// where they divide evenly.
+#define ITEM (round_ * WORKGROUP + gl_LocalInvocationID.x)
+#define SHARE_OUT(count) UNROLLED(round_, CEIL_DIV(count, WORKGROUP)) if ((count) % WORKGROUP == 0 || ITEM < (count))

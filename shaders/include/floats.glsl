@@ -1,0 +1,29 @@
+// The unquantised formats, which differ in WEIGHT_BYTES.
+const uint UNIT_BYTES = 32 * WEIGHT_BYTES;
+const uint ROW_BYTES = COLUMNS * WEIGHT_BYTES;
+
+struct Unit {
+    uvec4 words[UNIT_BYTES / 16];
+};
+
+uint run_column(uint unit, uint run) {
+    return unit * 32 + run * 16;
+}
+
+Unit load_unit(uint matrix, uint row_at, uint unit) {
+    Unit loaded;
+    UNROLLED(i, UNIT_BYTES / 16) {
+        const uint at = unit * UNIT_BYTES + 16 * i;
+        if (COLUMNS % 32 == 0 || at + 16 <= ROW_BYTES) {
+            loaded.words[i] = load_16_bytes(matrix, row_at + at, 16);
+        } else {
+            UNROLLED(j, 4) loaded.words[i][j] = at + 4 * j < ROW_BYTES ? load_word(matrix, row_at + at + 4 * j, 4) : 0;
+        }
+    }
+    return loaded;
+}
+
+uvec2 quad_of_shorts(Unit unit, uint run, uint quad) {
+    const uvec4 words = unit.words[run * 2 + quad / 2];
+    return quad % 2 == 0 ? words.xy : words.zw;
+}

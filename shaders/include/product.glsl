@@ -1,0 +1,110 @@
+// What all matrix products share: which rows a workgroup takes, and what becomes of their sums.
+//
+// Rows go in pairs, so that one invocation ends up with a gate and its `up`, or with the two
+// dimensions that RoPE turns together. A dispatch covers up to three matrices.
+#include "include/rope.glsl"
+
+const uint STORE = 0, ADD_RESIDUAL = 1, GATE = 2, FILL_HEADS = 3;
+const uint ROTATE = 1, TO_CACHE = 2;
+
+struct Matrix {
+    uint at;          // its first byte in its binding
+    uint rows;
+    uint first_row;   // the output column of its first row
+    uint width;       // of the output
+    uint first_tile;
+    uint flags;
+};
+
+PARAMETERS(uint tokens; uint tiles; uint splits; float epsilon; Matrix matrices[3];);
+INPUT(2, float, residual);
+STEP_INPUT(3);
+OUTPUTS(float, results);
+OUTPUTS(vec2, result_pairs);
+OUTPUTS(uint, cache_pairs);
+
+// One workgroup's share of the product.
+struct Tile {
+    uint index;
+    uint matrix;
+    Matrix of;
+    uint first_pair;
+    uint first_token;
+    uint split;
+};
+
+// Tokens vary fastest, so that workgroups which run together read the same weights.
+Tile tile_of_workgroup() {
+    const uint token_tiles = CEIL_DIV(p.tokens, TILE_TOKENS), rest = GROUP_INDEX / token_tiles;
+    Tile tile;
+    tile.first_token = GROUP_INDEX % token_tiles * TILE_TOKENS;
+    tile.index = SPLIT ? rest % p.tiles : rest;
+    tile.split = SPLIT ? rest / p.tiles : 0;
+    tile.matrix = 0;
+    tile.of = p.matrices[0];
+    if (OPERATION == FILL_HEADS) {
+        [[unroll]] for (uint i = 1; i < 3; i++) {
+            if (tile.index >= p.matrices[i].first_tile) tile.matrix = i, tile.of = p.matrices[i];
+        }
+    }
+    tile.first_pair = (tile.index - tile.of.first_tile) * TILE_PAIRS;
+    return tile;
+}
+
+uint partial_index(Tile tile, uint split, uint pair, uint token) {
+    return ((split * p.tokens + token) * p.tiles + tile.index) * TILE_PAIRS + pair;
+}
+
+// Writes the sums of a pair of rows. `pair` and `token` count from the start of the tile.
+void finish(Tile tile, uint pair, uint token, vec2 sums) {
+    const uint row = (tile.first_pair + pair) * (OPERATION == GATE ? 1 : 2), column = tile.of.first_row + row;
+    token += tile.first_token;
+    if (row >= tile.of.rows || token >= p.tokens) return;
+    const uint at = token * tile.of.width + column;
+    if (SPLIT) {
+        result_pairs[0].at[partial_index(tile, tile.split, pair, token)] = sums;
+    } else if (OPERATION == GATE) {
+        results[0].at[at] = gated(sums.x, sums.y);
+    } else if (OPERATION == FILL_HEADS) {
+        if ((tile.of.flags & ROTATE) != 0) sums = rotate(sums, column / 2, token);
+        if ((tile.of.flags & TO_CACHE) != 0) {
+            cache_pairs[tile.matrix].at[step_.position * (tile.of.width / 2) + at / 2] = packHalf2x16(sums);
+        } else {
+            result_pairs[tile.matrix].at[at / 2] = sums;
+        }
+    } else {
+        UNROLLED(side, 2) if (row + side < tile.of.rows) {
+            results[0].at[at + side] = OPERATION == ADD_RESIDUAL ? sums[side] + residual[at + side] : sums[side];
+        }
+    }
+}
+
+#ifdef QUANTISED  // defined, as 0 or 1, in every kernel that reads weights
+#include "include/weights.glsl"
+
+// One side of a pair. A row past the end reads the last one, and `finish` drops its sum.
+Unit load_pair_unit(Tile tile, uint pair, uint side, uint unit) {
+    pair += tile.first_pair;
+    if (OPERATION == GATE) {
+        // Constant indices, since `side` may differ within the workgroup.
+        const uint row_at = min(pair, tile.of.rows - 1) * ROW_BYTES;
+        if (side == 0) return load_unit(0, p.matrices[0].at + row_at, unit);
+        return load_unit(1, p.matrices[1].at + row_at, unit);
+    }
+    const bool rotary = OPERATION == FILL_HEADS && (tile.of.flags & ROTATE) != 0;
+    const uint row = min(rotary ? rotary_column(pair, side) : 2 * pair + side, tile.of.rows - 1);
+    return load_unit(tile.matrix, tile.of.at + row * ROW_BYTES, unit);
+}
+
+// The first unit that this workgroup sums, and the one after its last.
+uvec2 units_of(Tile tile) {
+    if (!SPLIT) return uvec2(0, UNITS);
+    const uint share = CEIL_DIV(UNITS, p.splits * DEPTH) * DEPTH;
+    return min(uvec2(tile.split, tile.split + 1) * share, UNITS);
+}
+#endif
+
+// A token past the end reads the last one.
+uint input_token(Tile tile, uint token) {
+    return min(tile.first_token + token, p.tokens - 1);
+}

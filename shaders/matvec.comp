@@ -1,0 +1,76 @@
+// Weights times a few tokens, straight from memory into registers.
+//
+// A team of LANES invocations walks along PAIRS pairs of rows, neighbours taking neighbouring units.
+// An RMS norm of the input comes almost free: its factor is applied to the finished sums.
+#version 450
+#include "include/common.glsl"
+#include "include/team.glsl"
+#include "include/vector.glsl"
+#include "include/product.glsl"
+
+INPUT(0, vec4, x);
+
+const uint ROWS = 2 * PAIRS;
+const bool NORMED = VECTOR_FORMAT != NO_VECTOR;
+
+float sums[ROWS][TOKENS];
+float squares[TOKENS];
+
+vec4 read_input(Tile tile, uint token, uint column) {
+    if (past_row_end(column)) return vec4(0.0);
+    const vec4 quad = x[input_token(tile, token) * (COLUMNS / 4) + column / 4];
+    if (!NORMED) return quad;
+    squares[token] = add_dot(squares[token], quad, quad);
+    return quad * vector_quad(column / 4);
+}
+
+void add_run(Tile tile, Unit units[ROWS], uint run, uint column) {
+#if QUANTISED
+    // For one token it is cheaper to scale the run's sum than each of its weights.
+    if (TOKENS == 1) {
+        float total = 0.0, raw[ROWS];
+        UNROLLED(row, ROWS) raw[row] = 0.0;
+        UNROLLED(quad, 4) {
+            const vec4 inputs = read_input(tile, 0, column + 4 * quad);
+            total += inputs.x + inputs.y + inputs.z + inputs.w;
+            UNROLLED(row, ROWS) raw[row] = add_dot(raw[row], unit_quants(units[row], run, quad), inputs);
+        }
+        UNROLLED(row, ROWS) {
+            sums[row][0] = fma(units[row].scale[run], raw[row], sums[row][0]);
+            if (!SIGNED_QUANTS) sums[row][0] = fma(units[row].offset[run], total, sums[row][0]);
+        }
+        return;
+    }
+#endif
+    UNROLLED(quad, 4) {
+        vec4 weights[ROWS];
+        UNROLLED(row, ROWS) weights[row] = unit_weights(units[row], run, quad);
+        UNROLLED(token, TOKENS) {
+            const vec4 inputs = read_input(tile, token, column + 4 * quad);
+            UNROLLED(row, ROWS) sums[row][token] = add_dot(sums[row][token], weights[row], inputs);
+        }
+    }
+}
+
+void main() {
+    const Tile tile = tile_of_workgroup();
+    const uint first_pair = team() * PAIRS;
+    UNROLLED(token, TOKENS) {
+        squares[token] = 0.0;
+        UNROLLED(row, ROWS) sums[row][token] = 0.0;
+    }
+
+    [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) {
+        Unit units[ROWS];
+        UNROLLED(row, ROWS) units[row] = load_pair_unit(tile, first_pair + row / 2, row % 2, unit);
+        UNROLLED(run, 2) add_run(tile, units, run, run_column(unit, run));
+    }
+
+    UNROLLED(token, TOKENS) {
+        const float factor = NORMED ? inversesqrt(team_sum(squares[token]) / float(COLUMNS) + p.epsilon) : 1.0;
+        UNROLLED(pair, PAIRS) {
+            const vec2 both = vec2(team_sum(sums[2 * pair][token]), team_sum(sums[2 * pair + 1][token]));
+            if (lane() == 0) finish(tile, first_pair + pair, token, factor * both);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+// Appends keys and values to the cache, where no product could. An invocation takes 32 numbers of
+// each for a byte cache, and otherwise two.
+#version 450
+#include "include/common.glsl"
+#include "include/cache.glsl"
+
+PARAMETERS(uint tokens;);
+INPUT(0, vec2, keys);
+INPUT(1, vec2, values);
+STEP_INPUT(2);
+OUTPUTS(uint, cache);
+
+const uint SPAN = BYTE_CACHE ? 32 : 2;
+
+vec2 fresh(uint which, uint pair) {
+    return which == 0 ? keys[pair] : values[pair];
+}
+
+void store_bytes(uint which, uint first_pair, uint position, uint column) {
+    vec4 quads[8];
+    float peak = 1e-30;
+    UNROLLED(i, 8) {
+        quads[i] = vec4(fresh(which, first_pair + 2 * i), fresh(which, first_pair + 2 * i + 1));
+        peak = max(peak, largest(abs(quads[i])));
+    }
+    UNROLLED(i, 8) {
+        const ivec4 bytes = ivec4(roundEven(quads[i] * (127.0 / peak)));
+        cache[which].at[position * CACHE_ROW_WORDS + column / 4 + i] = pack_signed_bytes(bytes);
+    }
+    cache[which].at[cache_scale_word(position, column)] = floatBitsToUint(peak / 127.0);
+}
+
+void main() {
+    const uint token = THREAD_INDEX / (COLUMNS / SPAN), column = THREAD_INDEX % (COLUMNS / SPAN) * SPAN;
+    if (token >= p.tokens) return;
+    const uint position = step_.position + token, first_pair = THREAD_INDEX * (SPAN / 2);
+    UNROLLED(which, 2) {
+        if (BYTE_CACHE) store_bytes(which, first_pair, position, column);
+        else cache[which].at[position * CACHE_ROW_WORDS + column / 2] = packHalf2x16(fresh(which, first_pair));
+    }
+}

@@ -1,0 +1,219 @@
+//! The buffers and the step that a graph runs on, and the checks that make running it safe.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::{BUFFER_ALIGNMENT, Buffer, Capabilities};
+use crate::{
+    Result,
+    error::require,
+    graph::{Graph, Op, Weight},
+};
+
+/// Consecutive rows of a weight. A matrix may start at any byte.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Shard {
+    /// Which rows.
+    pub rows: Range<usize>,
+    /// Their bytes, as in the file.
+    pub buffer: Buffer,
+}
+
+impl Shard {
+    /// `rows` of a weight, held by `buffer`.
+    pub fn new(rows: Range<usize>, buffer: Buffer) -> Self {
+        Self { rows, buffer }
+    }
+}
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[allow(non_camel_case_types, reason = "named like the weight format")]
+#[non_exhaustive]
+pub enum CacheType {
+    /// Half precision.
+    #[default]
+    F16,
+    /// A byte each and a scale for every 32: 56% of the size. Needs heads of a multiple of 32.
+    Q8_0,
+}
+
+impl CacheType {
+    /// Bytes for one position's `width` keys, or values.
+    pub fn row_bytes(self, width: usize) -> usize {
+        match self {
+            Self::F16 => 2 * width,
+            Self::Q8_0 => (width + width / 32 * 4).next_multiple_of(16),
+        }
+    }
+
+    pub(crate) fn check(self, graph: &Graph) -> Result<()> {
+        for (_, heads) in graph.caches() {
+            let size = heads.size;
+            require!(self == Self::F16 || size % 32 == 0, "heads of {size} cannot be cached as q8_0; use f16");
+        }
+        Ok(())
+    }
+}
+
+/// One attention layer's memory of earlier positions.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Cache {
+    /// A row for each position.
+    pub keys: Buffer,
+    /// A row for each position.
+    pub values: Buffer,
+}
+
+impl Cache {
+    /// A cache in these buffers.
+    pub fn new(keys: Buffer, values: Buffer) -> Self {
+        Self { keys, values }
+    }
+}
+
+/// What a graph is compiled for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Bindings {
+    /// Tokens in each step.
+    pub tokens: usize,
+    /// No step goes beyond this many positions.
+    pub context: usize,
+    /// The shards of each weight, by id, in the order of their rows.
+    pub weights: BTreeMap<usize, Vec<Shard>>,
+    /// By number.
+    pub caches: BTreeMap<usize, Cache>,
+    /// The format of all caches.
+    pub cache_type: CacheType,
+    /// At least [`scratch_bytes`](super::Backend::scratch_bytes). Programs of one device may share it.
+    pub scratch: Buffer,
+    /// A row of `f32` for each token, if the graph has an input.
+    pub input: Option<Buffer>,
+    /// Receives a row of `f32` for each token.
+    pub output: Buffer,
+}
+
+/// One run of a program.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Step<'a> {
+    /// The position of the first token.
+    pub position: usize,
+    /// The tokens. Only an embedding reads them.
+    pub tokens: &'a [u32],
+}
+
+impl<'a> Step<'a> {
+    /// `tokens`, starting at `position`.
+    pub fn new(position: usize, tokens: &'a [u32]) -> Self {
+        Self { position, tokens }
+    }
+}
+
+/// What the steps of one program must keep to.
+#[derive(Clone, Copy)]
+pub(crate) struct StepLimits {
+    tokens: usize,
+    context: Option<usize>,
+    vocabulary: Option<usize>,
+}
+
+impl StepLimits {
+    pub fn check(&self, Step { position, tokens }: Step<'_>) -> Result<()> {
+        if let Some(context) = self.context {
+            let end = position.saturating_add(self.tokens);
+            require!(end <= context, "a step that ends at position {end} overruns a cache of {context}");
+        }
+        if let Some(vocabulary) = self.vocabulary {
+            require!(tokens.len() == self.tokens, "this program takes {} tokens, not {}", self.tokens, tokens.len());
+            check_tokens(tokens, vocabulary)?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    for &token in tokens {
+        require!((token as usize) < vocabulary, "token {token} is outside the vocabulary of {vocabulary}");
+    }
+    Ok(())
+}
+
+impl Bindings {
+    /// Bindings with no weights, caches or input yet, for steps of `tokens` tokens at position zero.
+    pub fn new(tokens: usize, scratch: Buffer, output: Buffer) -> Self {
+        let (weights, caches, cache_type) = Default::default();
+        Self { tokens, context: tokens, weights, caches, cache_type, scratch, input: None, output }
+    }
+
+    /// Checks that running `graph` stays inside every buffer. Backends then trust the sizes.
+    pub(crate) fn check(&self, graph: &Graph, device: &Capabilities, scratch: usize) -> Result<StepLimits> {
+        let (tokens, name, limit) = (self.tokens, &device.name, device.max_binding);
+        let rows = |width: usize| tokens.saturating_mul(4 * width);
+        let holds = |buffer: &Buffer, bytes| buffer.len() >= bytes && buffer.is_writable();
+        let bindable = |buffer: &Buffer, bytes| holds(buffer, bytes) && buffer.offset() % BUFFER_ALIGNMENT == 0;
+        require!(tokens > 0, "a step needs at least one token");
+        for node in graph.nodes() {
+            require!(rows(node.width) <= limit, "{tokens} rows of {} exceed what {name} can bind", node.width);
+        }
+        require!(bindable(&self.scratch, scratch), "the scratch must be {scratch} aligned, writable bytes");
+        require!(holds(&self.output, rows(graph.output_width())), "the output is too small, or read-only");
+        if let Some(width) = graph.input_width() {
+            let fits = self.input.as_ref().is_some_and(|input| input.len() >= rows(width));
+            require!(fits, "the input must be {tokens} rows of {width}");
+        }
+        self.cache_type.check(graph)?;
+        for (number, heads) in graph.caches() {
+            let bytes = self.context.saturating_mul(self.cache_type.row_bytes(heads.cache_width()));
+            let cache = self.caches.get(&number);
+            let fits = cache.is_some_and(|cache| bindable(&cache.keys, bytes) && bindable(&cache.values, bytes));
+            require!(
+                fits && bytes <= limit,
+                "cache {number} needs two aligned buffers of {bytes} that {name} can bind"
+            );
+        }
+        let mut vocabulary = None;
+        for node in graph.nodes() {
+            let Some(weight) = node.op.weight() else { continue };
+            self.check_shards(weight, device)?;
+            match node.op {
+                Op::Embed { table } => vocabulary = Some(table.rows.min(vocabulary.unwrap_or(usize::MAX))),
+                Op::MatMul { .. } => {}
+                _ => {
+                    let aligned = self.weights[&weight.id][0].buffer.offset() % BUFFER_ALIGNMENT == 0;
+                    require!(aligned, "vector {} must start at a multiple of {BUFFER_ALIGNMENT}", weight.id);
+                }
+            }
+        }
+        for (weight, head_size) in graph.weights_in_heads() {
+            let whole = self.weights[&weight.id].iter().all(|shard| shard.rows.start % head_size == 0);
+            require!(whole, "weight {} must be cut between heads, at multiples of {head_size} rows", weight.id);
+        }
+        Ok(StepLimits { tokens, context: graph.caches().next().map(|_| self.context), vocabulary })
+    }
+
+    fn check_shards(&self, weight: Weight, device: &Capabilities) -> Result<()> {
+        let mut next = 0;
+        for Shard { rows, buffer } in self.weights.get(&weight.id).into_iter().flatten() {
+            let bytes = rows.len().saturating_mul(weight.row_bytes());
+            require!(
+                rows.start == next && bytes > 0 && buffer.len() == bytes && bytes <= device.max_shard(),
+                "rows {rows:?} of weight {} are out of order, of the wrong size, or more than {} can bind",
+                weight.id,
+                device.name
+            );
+            next = rows.end;
+        }
+        require!(next == weight.rows, "the shards of weight {} hold {next} of its {} rows", weight.id, weight.rows);
+        Ok(())
+    }
+}
+
+impl Capabilities {
+    /// The largest shard that can be bound wherever it starts.
+    pub(crate) fn max_shard(&self) -> usize {
+        self.max_binding.min(self.max_buffer).saturating_sub(2 * BUFFER_ALIGNMENT)
+    }
+}

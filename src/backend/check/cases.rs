@@ -1,0 +1,242 @@
+//! The table of op cases. Sizes are awkward on purpose: they fill no tile, team or unit evenly.
+
+use crate::{
+    DType, Result,
+    backend::CacheType,
+    graph::{Builder, Graph, Heads, Pairing, Value},
+};
+
+/// One step of a graph.
+#[derive(Clone)]
+pub(crate) struct Case {
+    pub name: String,
+    pub graph: Graph,
+    pub tokens: usize,
+    /// Earlier positions in the caches.
+    pub position: usize,
+    pub cache_type: CacheType,
+    /// The size of the inputs.
+    pub magnitude: f32,
+    /// Cuts matrices into shards of about this many rows.
+    pub shard_rows: usize,
+    /// Starts each matrix this many bytes off alignment.
+    pub misalignment: usize,
+    /// Whether to run every variant of its kernels, or only the default.
+    pub every_variant: bool,
+}
+
+impl Case {
+    pub fn new(name: impl Into<String>, tokens: usize, build: impl FnOnce(&mut Builder) -> Value) -> Result<Self> {
+        let mut builder = Builder::new();
+        build(&mut builder);
+        Ok(Self {
+            name: format!("{}, batch {tokens}", name.into()),
+            graph: builder.finish()?,
+            tokens,
+            position: 0,
+            cache_type: CacheType::F16,
+            magnitude: 1.0,
+            shard_rows: usize::MAX,
+            misalignment: 0,
+            every_variant: false,
+        })
+    }
+
+    /// Attention over queries, keys and values that are looked up, so that nothing else takes time.
+    pub fn attention(
+        heads: Heads,
+        cache_type: CacheType,
+        tokens: usize,
+        position: usize,
+        layers: usize,
+    ) -> Result<Self> {
+        let Heads { queries, keys, size, .. } = heads;
+        let case = Self::new(format!("attention {cache_type:?} {queries}/{keys}x{size} at {position}"), tokens, |g| {
+            let [q, k, v] = [queries, keys, keys].map(|count| look_up(g, DType::F32, 29, count * size));
+            (0..layers).fold(q, |q, _| g.attention(q, k, v, heads))
+        })?;
+        Ok(Self { position, cache_type, ..case })
+    }
+
+    fn in_every_variant(self) -> Self {
+        Self { every_variant: true, ..self }
+    }
+}
+
+/// The sizes of a dense decoder layer.
+#[derive(Clone, Copy)]
+pub(crate) struct Layer {
+    pub dtype: DType,
+    /// That of the values' matrix, which files often keep more exact.
+    pub values_dtype: DType,
+    pub width: usize,
+    pub hidden: usize,
+    pub heads: Heads,
+    pub rotated: usize,
+    pub pairing: Pairing,
+}
+
+impl Layer {
+    /// A layer of Llama 3 8B.
+    pub fn typical(dtype: DType) -> Self {
+        let heads = Heads::new(32, 8, 128);
+        Self { dtype, values_dtype: dtype, width: 4096, hidden: 14336, heads, rotated: 128, pairing: Pairing::Adjacent }
+    }
+
+    pub fn build(&self, g: &mut Builder) -> Value {
+        let x = g.input(self.width);
+        let x = self.attention(g, x);
+        self.feed_forward(g, x)
+    }
+
+    fn attention(&self, g: &mut Builder, x: Value) -> Value {
+        let Heads { queries, keys, size, .. } = self.heads;
+        let h = norm(g, x, DType::F32, self.width);
+        let angles = g.angles(&frequencies(self.rotated), None);
+        let [q, k, v] = [(self.dtype, queries), (self.dtype, keys), (self.values_dtype, keys)]
+            .map(|(dtype, count)| project(g, h, dtype, count * size));
+        let [q, k] = [q, k].map(|it| g.rope(it, angles, size, self.pairing));
+        let h = g.attention(q, k, v, self.heads);
+        let h = project(g, h, self.dtype, self.width);
+        g.add(x, h)
+    }
+
+    fn feed_forward(&self, g: &mut Builder, x: Value) -> Value {
+        let h = norm(g, x, DType::BF16, self.width);
+        let [gate, up] = [(); 2].map(|()| project(g, h, self.dtype, self.hidden));
+        let h = g.gated(gate, up);
+        let h = project(g, h, self.dtype, self.width);
+        g.add(x, h)
+    }
+}
+
+fn frequencies(rotated: usize) -> Vec<f32> {
+    (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect()
+}
+
+fn look_up(g: &mut Builder, dtype: DType, rows: usize, columns: usize) -> Value {
+    let table = g.weight(dtype, rows, columns);
+    g.embed(table)
+}
+
+fn norm(g: &mut Builder, x: Value, dtype: DType, run: usize) -> Value {
+    let gain = g.weight(dtype, 1, run);
+    g.rms_norm(x, gain, 0.01)
+}
+
+fn project(g: &mut Builder, x: Value, dtype: DType, rows: usize) -> Value {
+    let weight = g.weight(dtype, rows, g.width(x));
+    g.matmul(x, weight)
+}
+
+fn product(dtype: DType, rows: usize, columns: usize, tokens: usize, note: &str) -> Result<Case> {
+    Case::new(format!("product {dtype} {rows}x{columns}{note}"), tokens, |g| {
+        let x = g.input(columns);
+        project(g, x, dtype, rows)
+    })
+}
+
+pub(crate) fn table() -> Result<Vec<Case>> {
+    Ok([formats()?, fusions()?, attention()?, on_their_own()?].concat())
+}
+
+/// Each format in every kernel that reads weights.
+fn formats() -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for &dtype in DType::ALL {
+        let columns = match dtype.block_weights() {
+            1 => 556,
+            32 => 17 * 32,
+            block => 3 * block,
+        };
+        cases.push(product(dtype, 131, columns, 1, "")?.in_every_variant());
+        // Inputs and sums far beyond the 65,504 of half precision.
+        cases.push(Case { magnitude: 1e5, ..product(dtype, 131, columns, 37, ", large sums")?.in_every_variant() });
+        for misalignment in [1, 2, 4] {
+            let note = format!(", in shards, off by {misalignment}");
+            cases.push(Case { misalignment, shard_rows: 50, ..product(dtype, 131, columns, 1, &note)? });
+        }
+        let embed = Case::new(format!("embed {dtype}"), 23, |g| look_up(g, dtype, 13, columns))?;
+        cases.push(Case { misalignment: 3, shard_rows: 5, ..embed });
+    }
+    for tokens in [2, 3, 8] {
+        cases.push(product(DType::Q4_K, 67, 512, tokens, "")?.in_every_variant());
+    }
+    cases.push(product(DType::Q4_0, 3, 32, 130, "")?.in_every_variant());
+    cases.push(Case { misalignment: 1, shard_rows: 50, ..product(DType::Q6_K, 131, 512, 9, ", in shards, off by 1")? });
+    Ok(cases)
+}
+
+/// Whole halves of a layer, which the Vulkan backend fuses.
+fn fusions() -> Result<Vec<Case>> {
+    let (heads, dtype) = (Heads::new(6, 2, 32), DType::Q8_0);
+    let plain =
+        Layer { dtype, values_dtype: dtype, width: 544, hidden: 96, heads, rotated: 32, pairing: Pairing::Adjacent };
+    let mixed = Layer { values_dtype: DType::F16, rotated: 24, pairing: Pairing::Halves, ..plain };
+    let mut cases = Vec::new();
+    for tokens in [1, 21] {
+        cases.push(Case { position: 11, ..Case::new("layer", tokens, |g| plain.build(g))?.in_every_variant() });
+    }
+    for tokens in [1, 5, 21] {
+        let case = Case::new("layer of mixed formats, in shards", tokens, |g| mixed.build(g))?;
+        cases.push(Case { position: 40, shard_rows: 40, ..case });
+        let case = Case::new("layer with a byte cache", tokens, |g| plain.build(g))?;
+        cases.push(Case { position: 7, cache_type: CacheType::Q8_0, ..case });
+    }
+    Ok(cases)
+}
+
+fn attention() -> Result<Vec<Case>> {
+    let (halves, bytes) = (CacheType::F16, CacheType::Q8_0);
+    let varied = [
+        (Heads::new(6, 2, 64), halves, 1, 1301),
+        (Heads::new(6, 2, 64), halves, 3, 0),
+        (Heads::new(6, 2, 64), halves, 45, 67),
+        (Heads::new(7, 1, 80), halves, 1, 37),
+        (Heads::new(2, 2, 80), halves, 19, 0),
+        (Heads::new(4, 2, 32), bytes, 1, 100),
+        (Heads::new(4, 2, 32), bytes, 35, 30),
+    ];
+    let plain = [
+        (Heads::new(6, 2, 64), halves, 1, 0),
+        (Heads::new(3, 3, 8), halves, 2, 9),
+        (Heads::new(4, 1, 128), halves, 40, 3),
+        (Heads::new(2, 1, 256), halves, 1, 70),
+    ];
+    let case = |(heads, cache_type, tokens, position)| Case::attention(heads, cache_type, tokens, position, 1);
+    varied.map(|it| case(it).map(Case::in_every_variant)).into_iter().chain(plain.map(case)).collect()
+}
+
+/// The kernels for nodes that are not fused.
+fn on_their_own() -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for (dtype, run, runs) in [(DType::F32, 556, 1), (DType::F16, 12, 5), (DType::BF16, 4100, 1)] {
+        cases.push(Case::new(format!("norm {dtype} {runs}x{run}"), 11, |g| {
+            let x = g.input(run * runs);
+            norm(g, x, dtype, run)
+        })?);
+    }
+    for (pairing, rotated, position) in
+        [(Pairing::Adjacent, 20, 0), (Pairing::Halves, 20, 3000), (Pairing::Halves, 14, 9)]
+    {
+        let case = Case::new(format!("rope {pairing:?} {rotated} of 20 at {position}"), 7, |g| {
+            let (x, divisors) = (g.input(60), g.weight(DType::F32, 1, rotated / 2));
+            let angles = g.angles(&frequencies(rotated), Some(divisors));
+            g.rope(x, angles, 20, pairing)
+        })?;
+        cases.push(Case { position, ..case });
+    }
+    let pointwise = Case::new("sum and gate", 5, |g| {
+        let (a, b) = (g.input(132), look_up(g, DType::F32, 3, 132));
+        let sum = g.add(a, b);
+        g.gated(sum, b)
+    })?;
+    cases.push(Case { magnitude: 200.0, ..pointwise });
+    for (width, count) in [(5003, 1), (5003, 40), (70, 64), (3, 3)] {
+        cases.push(Case::new(format!("top {count} of {width}"), 2, |g| {
+            let x = g.input(width);
+            g.top_k(x, count)
+        })?);
+    }
+    Ok(cases)
+}

@@ -1,0 +1,7 @@
+//! Graphs with made-up weights, to hold one backend against another and to time its kernels.
+
+mod cases;
+mod fixture;
+
+pub(super) use cases::{Case, Layer, table};
+pub(super) use fixture::{Data, Fixture, deviation};

@@ -1,0 +1,87 @@
+//! Causal attention over a cache, with a plain softmax.
+
+use half::{f16, slice::HalfFloatSliceExt};
+use rayon::prelude::*;
+
+use super::ops::dot;
+use crate::{
+    Result,
+    backend::{Buffer, Cache, CacheType},
+    graph::Heads,
+};
+
+pub(super) fn attend(
+    [q, k, v]: [&[f32]; 3],
+    heads: Heads,
+    cache: &Cache,
+    cache_type: CacheType,
+    position: usize,
+) -> Result<Vec<f32>> {
+    let width = heads.cache_width();
+    let keys = append(&cache.keys, cache_type, width, position, k)?;
+    let values = append(&cache.values, cache_type, width, position, v)?;
+    let mut out = vec![0.0; q.len()];
+    out.par_chunks_mut(heads.size).zip(q.par_chunks(heads.size)).enumerate().for_each(|(index, (out, query))| {
+        let (token, head) = (index / heads.queries, index % heads.queries);
+        let column = head / (heads.queries / heads.keys) * heads.size;
+        let visible = keys.chunks(width).take(position + token + 1);
+        let scores: Vec<f32> = visible.map(|key| dot(query, &key[column..][..heads.size]) * heads.scale).collect();
+        let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
+        for (score, value) in scores.iter().zip(values.chunks(width)) {
+            let weight = (score - peak).exp() / total;
+            for (out, value) in out.iter_mut().zip(&value[column..]) {
+                *out += weight * value;
+            }
+        }
+    });
+    Ok(out)
+}
+
+/// Stores `fresh` rows at `position`, and returns all rows so far as the cache has rounded them.
+fn append(buffer: &Buffer, cache_type: CacheType, width: usize, position: usize, fresh: &[f32]) -> Result<Vec<f32>> {
+    let row_bytes = cache_type.row_bytes(width);
+    let mut bytes = buffer.host()?.write()?;
+    for (stored, row) in bytes[position * row_bytes..].chunks_mut(row_bytes).zip(fresh.chunks(width)) {
+        encode_cache_row(cache_type, row, stored);
+    }
+    let mut all = vec![0.0; position * width + fresh.len()];
+    for (stored, row) in bytes.chunks(row_bytes).zip(all.chunks_mut(width)) {
+        decode(cache_type, stored, row);
+    }
+    Ok(all)
+}
+
+pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut [u8]) {
+    match cache_type {
+        CacheType::F16 => {
+            for (bytes, &number) in stored.as_chunks_mut().0.iter_mut().zip(row) {
+                *bytes = f16::from_f32(number).to_le_bytes();
+            }
+        }
+        CacheType::Q8_0 => {
+            let (quants, scales) = stored.split_at_mut(row.len());
+            for ((block, quants), scale) in row.chunks(32).zip(quants.chunks_mut(32)).zip(scales.as_chunks_mut().0) {
+                let peak = block.iter().fold(1e-30, |peak: f32, number| peak.max(number.abs()));
+                *scale = (peak / 127.0).to_le_bytes();
+                for (quant, number) in quants.iter_mut().zip(block) {
+                    *quant = (number * (127.0 / peak)).round_ties_even() as i8 as u8;
+                }
+            }
+        }
+    }
+}
+
+fn decode(cache_type: CacheType, stored: &[u8], row: &mut [f32]) {
+    match cache_type {
+        CacheType::F16 => bytemuck::pod_collect_to_vec::<u8, f16>(stored).convert_to_f32_slice(row),
+        CacheType::Q8_0 => {
+            let (quants, scales) = stored.split_at(row.len());
+            for ((block, quants), scale) in row.chunks_mut(32).zip(quants.chunks(32)).zip(scales.as_chunks().0) {
+                for (number, &quant) in block.iter_mut().zip(quants) {
+                    *number = f32::from(quant as i8) * f32::from_le_bytes(*scale);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What a device must do to run a model, and the two implementations.
+//!
+//! One [`Backend`] is one device. Spreading a model over several is written above the trait.
+
+mod bindings;
+mod buffer;
+mod check;
+pub mod cpu;
+mod shared;
+pub mod vulkan;
+
+pub use bindings::{Bindings, Cache, CacheType, Shard, Step};
+pub(crate) use bindings::{StepLimits, check_tokens};
+pub use buffer::{Buffer, Transfer};
+pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
+
+use crate::{HostRegion, Result, graph::Graph};
+
+/// Where scratch, caches and vectors start in a buffer. No device needs more.
+pub const BUFFER_ALIGNMENT: usize = 256;
+
+/// One device. Everything that it returns keeps alive what it needs, and may be dropped in any order.
+pub trait Backend: Send + Sync {
+    /// What never changes about the device.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Bytes that [`allocate`](Self::allocate) can safely hand out now.
+    fn free_memory(&self) -> usize;
+
+    /// Allocates the device's own memory. The contents are undefined.
+    fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// Allocates host memory for this device alone. [`Buffer::host`] reaches it.
+    fn allocate_host(&self, bytes: usize) -> Result<Buffer>;
+
+    /// Lets the device use host memory in place. It may refuse for any reason.
+    fn import(&self, region: &HostRegion) -> Result<Buffer>;
+
+    /// Starts copies between this device's buffers. They are ordered only after work that has been
+    /// waited for.
+    fn copy(&self, transfers: &[Transfer]) -> Result<Box<dyn Pending>>;
+
+    /// The scratch that `graph` needs for steps of up to `tokens` tokens.
+    fn scratch_bytes(&self, graph: &Graph, tokens: usize) -> usize;
+
+    /// Prepares `graph` to run on the given buffers, any number of times.
+    fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>>;
+}
+
+/// Work that may still be running. Dropping it waits too.
+pub trait Pending: Send {
+    /// Returns once the work is done and the host can see its results.
+    fn wait(&mut self) -> Result<()>;
+}
+
+/// A compiled graph. The programs of one device run in the order of their submission.
+pub trait Program: Pending {
+    /// Starts one step, once this program's last step is done.
+    fn submit(&mut self, step: Step<'_>) -> Result<()>;
+}
+
+/// The limits of a device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// What messages call it.
+    pub name: String,
+    /// Whether host memory is as fast as its own, so that weights need no upload.
+    pub unified_memory: bool,
+    /// The largest buffer.
+    pub max_buffer: usize,
+    /// The largest shard, cache or value.
+    pub max_binding: usize,
+    /// What the address and length of an import must be multiples of. `None` if it imports nothing.
+    pub import_alignment: Option<usize>,
+    /// The most memory that its allocator takes beyond what is asked for.
+    pub allocator_slack: usize,
+}
+
+impl Capabilities {
+    /// A device with memory of its own, no limits and no imports.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            unified_memory: false,
+            max_buffer: usize::MAX,
+            max_binding: usize::MAX,
+            import_alignment: None,
+            allocator_slack: 0,
+        }
+    }
+}

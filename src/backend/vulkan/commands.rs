@@ -1,0 +1,164 @@
+//! Command buffers, and the fence that tells when they are done.
+#![allow(unsafe_code)]
+
+use std::{ops::Range, sync::Arc};
+
+use ash::vk;
+
+use super::device::{Device, Queue};
+use crate::{Result, backend::Transfer};
+
+/// Command buffers for one queue. Dropping them waits for their work, so an owner declares them
+/// before whatever that work uses.
+pub(super) struct Commands {
+    device: Arc<Device>,
+    queue: Queue,
+    pool: vk::CommandPool,
+    fence: vk::Fence,
+    buffers: Vec<vk::CommandBuffer>,
+    recorded: usize,
+    in_flight: bool,
+}
+
+/// Records into one command buffer. Whoever records keeps the resources alive until the work is done.
+pub(super) struct Recorder<'a> {
+    pub device: &'a Device,
+    pub raw: vk::CommandBuffer,
+}
+
+impl Commands {
+    pub fn new(device: &Arc<Device>, queue: Queue) -> Result<Self> {
+        let failed = device.failed("creating a command pool");
+        let (pool, fence, buffers) = Default::default();
+        let mut it = Self { device: device.clone(), queue, pool, fence, buffers, recorded: 0, in_flight: false };
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.family(queue));
+        // SAFETY: the device has a queue of this family. Dropping `it` destroys what was created.
+        unsafe {
+            it.pool = device.raw.create_command_pool(&info, None).map_err(failed)?;
+            it.fence = device.raw.create_fence(&Default::default(), None).map_err(failed)?;
+        }
+        Ok(it)
+    }
+
+    /// Records one more command buffer.
+    pub fn record(&mut self, write: impl FnOnce(&Recorder<'_>) -> Result<()>) -> Result<()> {
+        let (device, failed) = (&self.device, self.device.failed("recording commands"));
+        if self.recorded == self.buffers.len() {
+            let info = vk::CommandBufferAllocateInfo::default().command_pool(self.pool).command_buffer_count(1);
+            // SAFETY: `&mut self` is the only access to the pool.
+            self.buffers.extend(unsafe { device.raw.allocate_command_buffers(&info) }.map_err(failed)?);
+        }
+        let raw = self.buffers[self.recorded];
+        // SAFETY: the buffer is new, or its pool has been reset.
+        unsafe { device.raw.begin_command_buffer(raw, &Default::default()) }.map_err(failed)?;
+        write(&Recorder { device, raw })?;
+        // SAFETY: the buffer is recording.
+        unsafe { device.raw.end_command_buffer(raw) }.map_err(failed)?;
+        self.recorded += 1;
+        Ok(())
+    }
+
+    /// Forgets what was recorded.
+    pub fn clear(&mut self) -> Result<()> {
+        self.wait()?;
+        self.recorded = 0;
+        // SAFETY: none of the pool's buffers is in flight.
+        unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) }
+            .map_err(self.device.failed("recording commands"))
+    }
+
+    /// Submits what was recorded. `batch_end` says where the submission that starts at a buffer ends.
+    pub fn submit(&mut self, mut batch_end: impl FnMut(usize) -> usize) -> Result<()> {
+        self.wait()?;
+        let failed = self.device.failed("submitting work");
+        // SAFETY: no work is using the fence.
+        unsafe { self.device.raw.reset_fences(&[self.fence]) }.map_err(failed)?;
+        let mut start = 0;
+        while start < self.recorded {
+            let end = batch_end(start).clamp(start + 1, self.recorded);
+            self.submit_batch(start..end).map_err(failed)?;
+            start = end;
+        }
+        self.in_flight = self.recorded > 0;
+        Ok(())
+    }
+
+    fn submit_batch(&self, batch: Range<usize>) -> ash::prelude::VkResult<()> {
+        // A fence also covers everything submitted before it.
+        let fence = if batch.end == self.recorded { self.fence } else { vk::Fence::null() };
+        let info = vk::SubmitInfo::default().command_buffers(&self.buffers[batch]);
+        let queue = self.device.queue(self.queue).lock();
+        // SAFETY: the buffers are recorded and not in flight, and the queue is locked. After a failure
+        // no fence will cover the earlier batches, so they are waited for here.
+        unsafe {
+            self.device.raw.queue_submit(*queue, &[info], fence).inspect_err(|_| {
+                let _ = self.device.raw.queue_wait_idle(*queue);
+            })
+        }
+    }
+
+    /// Returns whether there was anything to wait for.
+    pub fn wait(&mut self) -> Result<bool> {
+        if !self.in_flight {
+            return Ok(false);
+        }
+        // SAFETY: the fence was submitted. A driver must end the wait even if the device is lost.
+        unsafe { self.device.raw.wait_for_fences(&[self.fence], true, u64::MAX) }
+            .map_err(self.device.failed("running work"))?;
+        self.in_flight = false;
+        Ok(true)
+    }
+}
+
+impl Drop for Commands {
+    fn drop(&mut self) {
+        let _ = self.wait();
+        // SAFETY: the work is done, or the device is lost. Null handles are ignored.
+        unsafe {
+            self.device.raw.destroy_command_pool(self.pool, None);
+            self.device.raw.destroy_fence(self.fence, None);
+        }
+    }
+}
+
+impl Recorder<'_> {
+    pub fn copy(&self, transfer: &Transfer) -> Result<()> {
+        transfer.check()?;
+        let Transfer { from, to } = transfer;
+        let range = vk::BufferCopy {
+            src_offset: from.offset() as u64,
+            dst_offset: to.offset() as u64,
+            size: from.len() as u64,
+        };
+        let (from, to) = (self.device.resolve(from)?.raw, self.device.resolve(to)?.raw);
+        // SAFETY: both ranges lie in buffers of this device, and do not overlap.
+        unsafe { self.device.raw.cmd_copy_buffer(self.raw, from, to, &[range]) };
+        Ok(())
+    }
+
+    /// Makes all later kernels and copies wait for all earlier ones.
+    pub fn barrier(&self) {
+        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+        let stages = Stage::COMPUTE_SHADER | Stage::TRANSFER;
+        let writes = Access::SHADER_WRITE | Access::TRANSFER_WRITE;
+        self.dependency((stages, writes), (stages, writes | Access::SHADER_READ | Access::TRANSFER_READ));
+    }
+
+    /// A fence alone does not make copied bytes visible to the host.
+    pub fn publish_copies(&self) {
+        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+        self.dependency((Stage::TRANSFER, Access::TRANSFER_WRITE), (Stage::HOST, Access::HOST_READ));
+    }
+
+    fn dependency(
+        &self,
+        from: (vk::PipelineStageFlags, vk::AccessFlags),
+        to: (vk::PipelineStageFlags, vk::AccessFlags),
+    ) {
+        let barrier = vk::MemoryBarrier::default().src_access_mask(from.1).dst_access_mask(to.1);
+        // SAFETY: the buffer is recording, on a queue that has these stages.
+        unsafe {
+            self.device.raw.cmd_pipeline_barrier(self.raw, from.0, to.0, Default::default(), &[barrier], &[], &[])
+        };
+    }
+}

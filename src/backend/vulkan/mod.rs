@@ -1,0 +1,231 @@
+//! The Vulkan backend.
+//!
+//! A graph is fused (`fuse`), given scratch (`scratch`), turned into dispatches (`lower`) of the
+//! chosen kernels (`variants`, `tune`), given barriers (`schedule`) and recorded (`program`).
+
+mod ceilings;
+mod commands;
+mod descriptors;
+mod device;
+mod disk_cache;
+mod fuse;
+mod instance;
+mod kernel;
+mod lower;
+mod memory;
+mod physical;
+mod pipelines;
+mod profile;
+mod program;
+mod schedule;
+mod scratch;
+mod select;
+mod self_check;
+mod statistics;
+mod survey;
+mod transfer;
+mod tune;
+mod tuning;
+mod variants;
+
+use std::{path::PathBuf, sync::Arc};
+
+pub use ceilings::Ceilings;
+pub use instance::Validation;
+pub use profile::KernelTime;
+pub use select::{DeviceInfo, DeviceType};
+pub use self_check::Check;
+pub use statistics::KernelStatistics;
+pub use tune::{Timing, Trial};
+
+use self::{
+    device::Device,
+    disk_cache::CacheFile,
+    instance::Instance,
+    physical::Physical,
+    pipelines::Pipelines,
+    profile::Profiler,
+    program::{Recording, VulkanProgram},
+    schedule::{Command, Pace},
+    select::Setting,
+    transfer::Copier,
+    tuning::Tuning,
+    variants::{Problem, Variant},
+};
+use super::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Transfer};
+use crate::{Error, HostRegion, Result, error::require, graph::Graph, threads, units::MIB};
+
+/// Which Vulkan devices to open, and how.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct VulkanOptions {
+    /// A comma-separated list of indices, UUIDs or parts of names. Without it,
+    /// `VKINFER_VISIBLE_DEVICES` decides, then `GGML_VK_VISIBLE_DEVICES`, and then the kind of device.
+    pub devices: Option<String>,
+    /// Runs under the validation layer, and collects its messages here.
+    pub validation: Option<Validation>,
+    /// Where compiled pipelines and tuned kernels are kept: `VKINFER_CACHE`, or else `vkinfer` in the
+    /// user's cache folder. With `None` no file is touched.
+    pub cache_folder: Option<PathBuf>,
+    /// Keeps what the driver says about each pipeline, for [`VulkanBackend::kernel_statistics`].
+    pub statistics: bool,
+}
+
+impl Default for VulkanOptions {
+    fn default() -> Self {
+        Self { devices: None, validation: None, cache_folder: disk_cache::default_folder(), statistics: false }
+    }
+}
+
+/// Lists every device, and says which `options` would select.
+pub fn devices(options: &VulkanOptions) -> Result<Vec<DeviceInfo>> {
+    Ok(discover(options)?.0.into_iter().map(|physical| physical.info).collect())
+}
+
+/// Opens the selected devices, in the order of use. [`Error::NoGpu`] if there is none.
+pub fn open(options: &VulkanOptions) -> Result<Vec<Arc<VulkanBackend>>> {
+    let _span = tracing::info_span!("open devices").entered();
+    let (all, selected) = discover(options)?;
+    if selected.is_empty() {
+        let reason = match (Setting::resolve(options.devices.as_deref()), all.first()) {
+            (Some(setting), _) => format!("{} selects none", setting.name()),
+            (None, Some(first)) => format!("{} {}; update its driver", first.info.name, first.info.reason),
+            (None, None) => "the driver lists no device; install your GPU's driver".to_owned(),
+        };
+        return Err(Error::NoGpu { reason });
+    }
+    if selected.iter().any(|&index| all[index].info.device_type == DeviceType::Software) {
+        tracing::warn!("using a software Vulkan device, which runs on the processor and is far slower than a GPU");
+    }
+    threads::each(selected, |index| VulkanBackend::open(all[index].clone(), options).map(Arc::new))
+}
+
+fn discover(options: &VulkanOptions) -> Result<(Vec<Physical>, Vec<usize>)> {
+    let mut all = physical::enumerate(&Instance::new(options.validation.as_ref())?)?;
+    let mut infos: Vec<_> = all.iter().map(|physical| physical.info.clone()).collect();
+    let setting = Setting::resolve(options.devices.as_deref()).filter(|_| !infos.is_empty());
+    let selected = select::select(&mut infos, setting.as_ref())?;
+    all.iter_mut().zip(infos).for_each(|(physical, info)| physical.info = info);
+    Ok((all, selected))
+}
+
+/// One Vulkan device.
+pub struct VulkanBackend {
+    device: Arc<Device>,
+    capabilities: Capabilities,
+    pipelines: Arc<Pipelines>,
+    copier: Copier,
+    tuning: Tuning,
+    pace: Arc<Pace>,
+    profiler: Profiler,
+}
+
+impl VulkanBackend {
+    fn open(physical: Physical, options: &VulkanOptions) -> Result<Self> {
+        let _span = tracing::info_span!("create device", index = physical.info.index).entered();
+        let file = |kind| Some(CacheFile::new(options.cache_folder.as_ref()?, &physical.identity, kind));
+        // A pipeline from the cache may come without its statistics.
+        let (pipelines, tuning) = (file("pipelines").filter(|_| !options.statistics), file("tuning"));
+        let device = Device::open(physical, options.statistics)?;
+        let Physical { info, limits, .. } = &device.physical;
+        let capabilities = Capabilities {
+            name: device.name.clone(),
+            unified_memory: info.device_type == DeviceType::Integrated,
+            max_buffer: device.max_buffer(),
+            max_binding: device.max_buffer().min(limits.max_storage_buffer_range as usize / 16 * 16),
+            import_alignment: info.import_alignment,
+            allocator_slack: device::BLOCK_BYTES,
+        };
+        let (copier, pace, profiler) = Default::default();
+        let pipelines = Pipelines::new(&device, pipelines)?;
+        Ok(Self { device, capabilities, pipelines, copier, tuning: Tuning::load(tuning), pace, profiler })
+    }
+
+    /// What the device is, as of when it was opened.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.device.physical.info
+    }
+
+    /// One line on the features that decide which kernels it gets, for a bug report.
+    pub fn features(&self) -> String {
+        self.device.physical.hardware.to_string()
+    }
+
+    /// Times each kernel of the programs that are compiled from now on. They run a little slower.
+    pub fn start_profile(&self) -> Result<()> {
+        require!(self.device.physical.timestamp_bits > 0, "{} has no timestamps to profile with", self.device.name);
+        self.profiler.start();
+        Ok(())
+    }
+
+    /// The kernels' times since the last call, longest first.
+    pub fn take_profile(&self) -> Vec<KernelTime> {
+        self.profiler.take()
+    }
+
+    fn choose(&self, problem: Problem) -> Variant {
+        self.tuning.choose(problem, &self.device.physical.hardware.candidates(problem))
+    }
+
+    fn compile_with(
+        &self,
+        graph: &Graph,
+        bindings: &Bindings,
+        choose: &mut dyn FnMut(Problem) -> Variant,
+    ) -> Result<Box<dyn Program>> {
+        let _span = tracing::debug_span!("record", tokens = bindings.tokens).entered();
+        let limits = bindings.check(graph, &self.capabilities, self.scratch_bytes(graph, bindings.tokens))?;
+        let mut lowered = lower::lower(graph, bindings, self.device.physical.hardware, choose)?;
+        // Kernels read the step from a copy in the scratch, since host memory may be across a bus.
+        let header = self.allocate_host(lowered.header.len())?;
+        header.host()?.write()?.copy_from_slice(&lowered.header);
+        let step = header.host()?.slice(lowered.step.start, lowered.step.len())?;
+        lowered.commands.insert(0, Command::Copy(Transfer::new(header, &bindings.scratch)?));
+        Ok(Box::new(VulkanProgram { recording: Recording::new(self, lowered.commands)?, step, limits }))
+    }
+}
+
+impl Backend for VulkanBackend {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    /// Keeps a reserve for the driver's own needs, and a larger one where it gives no budget.
+    fn free_memory(&self) -> usize {
+        let total = self.info().memory_bytes;
+        match self.device.physical.budget() {
+            Some(budget) => budget.saturating_sub((total / 32).min(256 * MIB)),
+            None => (total - total / 8).saturating_sub(self.device.allocator.lock().capacity() as usize),
+        }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.device.allocate(bytes)
+    }
+
+    fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
+        self.device.allocate_host(bytes)
+    }
+
+    fn import(&self, region: &HostRegion) -> Result<Buffer> {
+        self.device.import(region)
+    }
+
+    fn copy(&self, transfers: &[Transfer]) -> Result<Box<dyn Pending>> {
+        self.copier.start(&self.device, transfers)
+    }
+
+    fn scratch_bytes(&self, graph: &Graph, tokens: usize) -> usize {
+        scratch::bytes_for_up_to(graph, tokens)
+    }
+
+    fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
+        self.compile_with(graph, bindings, &mut |problem| self.choose(problem))
+    }
+}
+
+impl std::fmt::Debug for VulkanBackend {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.device.name)
+    }
+}

@@ -1,0 +1,259 @@
+//! Asks a physical device what it is and what it can do. The answers are plain data.
+#![allow(unsafe_code)]
+
+use std::{ffi::CStr, ops::RangeInclusive, sync::Arc};
+
+use ash::{ext, khr, vk};
+
+use super::{
+    instance::Instance,
+    kernel::STORAGE_BUFFERS,
+    select::{DeviceInfo, DeviceType},
+    variants::{Class, Hardware, MatrixShape},
+};
+use crate::{Error, Result};
+
+#[derive(Clone)]
+pub(super) struct Physical {
+    pub instance: Arc<Instance>,
+    pub raw: vk::PhysicalDevice,
+    pub info: DeviceInfo,
+    pub hardware: Hardware,
+    pub limits: vk::PhysicalDeviceLimits,
+    pub memory: vk::PhysicalDeviceMemoryProperties,
+    pub max_allocation: usize,
+    pub compute_family: u32,
+    /// The family of copy engines, if there is one.
+    pub transfer_family: Option<u32>,
+    pub timestamp_bits: u32,
+    /// Differs between cards, drivers and driver versions.
+    pub identity: String,
+    extensions: Vec<vk::ExtensionProperties>,
+}
+
+/// Everything that is read through the chained queries.
+#[derive(Default)]
+struct Report {
+    core11: vk::PhysicalDeviceVulkan11Properties<'static>,
+    core12: vk::PhysicalDeviceVulkan12Properties<'static>,
+    import: vk::PhysicalDeviceExternalMemoryHostPropertiesEXT<'static>,
+    sizes: vk::PhysicalDeviceSubgroupSizeControlProperties<'static>,
+    dots: vk::PhysicalDeviceShaderIntegerDotProductProperties<'static>,
+    has_core: vk::PhysicalDeviceFeatures,
+    has_core12: vk::PhysicalDeviceVulkan12Features<'static>,
+    has_sizes: vk::PhysicalDeviceSubgroupSizeControlFeatures<'static>,
+    has_dots: vk::PhysicalDeviceShaderIntegerDotProductFeatures<'static>,
+    has_matrices: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>,
+}
+
+pub(super) fn enumerate(instance: &Arc<Instance>) -> Result<Vec<Physical>> {
+    // SAFETY: the instance is alive.
+    let devices = unsafe { instance.raw.enumerate_physical_devices() };
+    let reason = |code| format!("the driver lists no device ({code:?}); install your GPU's driver");
+    let devices = devices.map_err(|code| Error::NoGpu { reason: reason(code) })?;
+    Ok(devices.into_iter().enumerate().map(|(index, raw)| Physical::probe(instance, index, raw)).collect())
+}
+
+impl Physical {
+    fn probe(instance: &Arc<Instance>, index: usize, raw: vk::PhysicalDevice) -> Self {
+        // SAFETY: plain queries of a device that this instance listed.
+        let (properties, memory, families, extensions) = unsafe {
+            (
+                instance.raw.get_physical_device_properties(raw),
+                instance.raw.get_physical_device_memory_properties(raw),
+                instance.raw.get_physical_device_queue_family_properties(raw),
+                instance.raw.enumerate_device_extension_properties(raw).unwrap_or_default(),
+            )
+        };
+        let modern = properties.api_version >= vk::API_VERSION_1_2;
+        let report = if modern { Report::query(instance, raw, &extensions) } else { Report::default() };
+        let family = |wanted, unwanted| {
+            let suits = |it: &vk::QueueFamilyProperties| {
+                it.queue_flags.contains(wanted) && !it.queue_flags.intersects(unwanted)
+            };
+            families.iter().position(suits).map(|family| family as u32)
+        };
+        use vk::QueueFlags as Queue;
+        // A queue apart from graphics does not hold up the desktop.
+        let compute_family = family(Queue::COMPUTE, Queue::GRAPHICS).or(family(Queue::COMPUTE, Queue::empty()));
+        let video = Queue::VIDEO_DECODE_KHR | Queue::VIDEO_ENCODE_KHR | Queue::OPTICAL_FLOW_NV;
+        let lacks = [
+            (!modern, "Vulkan 1.2"),
+            (compute_family.is_none(), "a compute queue"),
+            (report.has_core.shader_storage_buffer_array_dynamic_indexing == 0, "arrays of storage buffers"),
+            (properties.limits.max_per_stage_descriptor_storage_buffers < STORAGE_BUFFERS, "enough storage buffers"),
+        ];
+        let text = |text: Result<&CStr, _>| text.unwrap_or_default().to_string_lossy().into_owned();
+        let import_alignment = report.import.min_imported_host_pointer_alignment as usize;
+        let info = DeviceInfo {
+            index,
+            name: text(properties.device_name_as_c_str()),
+            device_type: device_type(properties.device_type),
+            uuid: format_uuid(report.core11.device_uuid),
+            driver: [report.core12.driver_name_as_c_str(), report.core12.driver_info_as_c_str()].map(text).join(" "),
+            memory_bytes: memory.memory_heaps[main_heap(&memory)].size as usize,
+            free_bytes: 0,
+            import_alignment: Some(import_alignment).filter(|alignment| alignment.is_power_of_two()),
+            selected: false,
+            reason: String::new(),
+            driver_id: report.core12.driver_id,
+            lacks: lacks.into_iter().find(|(missing, _)| *missing).map(|(_, what)| what),
+        };
+        let compute_family = compute_family.unwrap_or(0);
+        let mut physical = Self {
+            instance: instance.clone(),
+            raw,
+            identity: format!("{} {} {} {}", info.uuid, info.name, info.driver, properties.driver_version),
+            hardware: report.hardware(&properties, report.matrix_shape(instance, raw)),
+            info,
+            limits: properties.limits,
+            memory,
+            max_allocation: report.core11.max_memory_allocation_size as usize,
+            compute_family,
+            transfer_family: family(Queue::TRANSFER, Queue::COMPUTE | Queue::GRAPHICS | video),
+            timestamp_bits: families.get(compute_family as usize).map_or(0, |family| family.timestamp_valid_bits),
+            extensions,
+        };
+        physical.info.free_bytes = if modern { physical.budget().unwrap_or(physical.info.memory_bytes) } else { 0 };
+        physical
+    }
+
+    pub fn offers(&self, extension: &CStr) -> bool {
+        offers(&self.extensions, extension)
+    }
+
+    /// What is left of the device's own memory, where the driver says.
+    pub fn budget(&self) -> Option<usize> {
+        if !self.offers(ext::memory_budget::NAME) {
+            return None;
+        }
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+        // SAFETY: the device offers the extension of the chained structure.
+        unsafe { self.instance.raw.get_physical_device_memory_properties2(self.raw, &mut properties) };
+        let heap = main_heap(&self.memory);
+        // Some drivers report no budget at all, or more than the heap holds.
+        let allowed = Some(budget.heap_budget[heap]).filter(|&allowed| allowed > 0)?;
+        Some(allowed.min(self.memory.memory_heaps[heap].size).saturating_sub(budget.heap_usage[heap]) as usize)
+    }
+}
+
+impl Report {
+    fn query(instance: &Instance, raw: vk::PhysicalDevice, extensions: &[vk::ExtensionProperties]) -> Self {
+        let mut it = Self::default();
+        let mut properties =
+            vk::PhysicalDeviceProperties2::default().push_next(&mut it.core11).push_next(&mut it.core12);
+        let mut features = vk::PhysicalDeviceFeatures2::default().push_next(&mut it.has_core12);
+        if offers(extensions, ext::external_memory_host::NAME) {
+            properties = properties.push_next(&mut it.import);
+        }
+        if offers(extensions, ext::subgroup_size_control::NAME) {
+            properties = properties.push_next(&mut it.sizes);
+            features = features.push_next(&mut it.has_sizes);
+        }
+        if offers(extensions, khr::shader_integer_dot_product::NAME) {
+            properties = properties.push_next(&mut it.dots);
+            features = features.push_next(&mut it.has_dots);
+        }
+        if offers(extensions, khr::cooperative_matrix::NAME) {
+            features = features.push_next(&mut it.has_matrices);
+        }
+        // SAFETY: the device has Vulkan 1.2, and offers the extension of each chained structure.
+        unsafe {
+            instance.raw.get_physical_device_properties2(raw, &mut properties);
+            instance.raw.get_physical_device_features2(raw, &mut features);
+        }
+        it.has_core = features.features;
+        it
+    }
+
+    /// The subgroup sizes that a pipeline can be pinned to, if shuffles work in them.
+    fn subgroup_sizes(&self) -> Option<RangeInclusive<u32>> {
+        let compute = vk::ShaderStageFlags::COMPUTE;
+        let usable = self.has_sizes.subgroup_size_control != 0
+            && self.has_sizes.compute_full_subgroups != 0
+            && self.sizes.required_subgroup_size_stages.contains(compute)
+            && self.core11.subgroup_supported_stages.contains(compute)
+            && self.core11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE);
+        usable.then_some(self.sizes.min_subgroup_size..=self.sizes.max_subgroup_size)
+    }
+
+    /// The largest shape that multiplies f16 and sums in f32.
+    fn matrix_shape(&self, instance: &Instance, raw: vk::PhysicalDevice) -> Option<MatrixShape> {
+        let needed =
+            [self.has_matrices.cooperative_matrix, self.has_core12.shader_float16, self.has_core12.vulkan_memory_model];
+        if needed.contains(&0) {
+            return None;
+        }
+        let matrices = khr::cooperative_matrix::Instance::new(&instance.entry, &instance.raw);
+        // SAFETY: the device offers the extension, or its feature would not have been read.
+        let shapes = unsafe { matrices.get_physical_device_cooperative_matrix_properties(raw) }.ok()?;
+        let usable = shapes.into_iter().filter(|it| {
+            [it.a_type, it.b_type] == [vk::ComponentTypeKHR::FLOAT16; 2]
+                && [it.c_type, it.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2]
+                && it.scope == vk::ScopeKHR::SUBGROUP
+                && it.saturating_accumulation == 0
+                && [it.m_size, it.n_size, it.k_size].iter().all(|size| [8, 16].contains(size))
+        });
+        usable.map(|it| MatrixShape { m: it.m_size, n: it.n_size, k: it.k_size }).max_by_key(|it| it.m * it.n * it.k)
+    }
+
+    fn hardware(&self, properties: &vk::PhysicalDeviceProperties, matrices: Option<MatrixShape>) -> Hardware {
+        let driver = self.core12.driver_id;
+        let class = match properties.vendor_id {
+            _ if [vk::DriverId::MESA_LLVMPIPE, vk::DriverId::GOOGLE_SWIFTSHADER].contains(&driver) => Class::Software,
+            0x1002 => Class::Amd,
+            0x10de => Class::Nvidia,
+            0x8086 => Class::Intel,
+            _ => Class::Other,
+        };
+        // Intel's matrix units work at its smallest subgroup size.
+        let wanted = match class {
+            Class::Intel if matrices.is_some() => 1,
+            Class::Intel => 16,
+            _ => 32,
+        };
+        let subgroup = self.subgroup_sizes().map(|sizes| wanted.max(*sizes.start()).min(*sizes.end()));
+        // AMD's own drivers offer matrices on cards with no such units. Those came with RDNA 3, as
+        // did dot products of mixed signs.
+        let emulated = [vk::DriverId::AMD_PROPRIETARY, vk::DriverId::AMD_OPEN_SOURCE].contains(&driver)
+            && self.dots.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == 0;
+        Hardware {
+            class,
+            subgroup,
+            max_workgroup: properties.limits.max_compute_work_group_invocations.min(match subgroup {
+                Some(size) => size.saturating_mul(self.sizes.max_compute_workgroup_subgroups),
+                None => u32::MAX,
+            }),
+            shared_bytes: properties.limits.max_compute_shared_memory_size,
+            integer_dot: self.has_dots.shader_integer_dot_product != 0,
+            fast_integer_dot: self.dots.integer_dot_product4x8_bit_packed_signed_accelerated != 0,
+            matrices: matrices.filter(|_| subgroup.is_some() && !emulated),
+        }
+    }
+}
+
+fn offers(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
+    extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
+}
+
+/// The largest heap of the device's own memory.
+fn main_heap(memory: &vk::PhysicalDeviceMemoryProperties) -> usize {
+    let heaps = memory.memory_heaps_as_slice().iter().enumerate();
+    let largest = heaps.max_by_key(|(_, heap)| (heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL), heap.size));
+    largest.map_or(0, |(index, _)| index)
+}
+
+fn device_type(raw: vk::PhysicalDeviceType) -> DeviceType {
+    match raw {
+        vk::PhysicalDeviceType::DISCRETE_GPU => DeviceType::Discrete,
+        vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceType::Integrated,
+        vk::PhysicalDeviceType::CPU => DeviceType::Software,
+        _ => DeviceType::Virtual,
+    }
+}
+
+fn format_uuid(bytes: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
+    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}

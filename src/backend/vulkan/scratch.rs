@@ -1,0 +1,101 @@
+//! Lays out a program's scratch: its values, which reuse each other's room, and the kernels' workspaces.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::{
+    fuse::{Fused, fuse},
+    variants::MAX_VECTOR_TOKENS,
+};
+use crate::{
+    backend::{BUFFER_ALIGNMENT, CacheType},
+    graph::{Graph, Op, Value},
+    units::MIB,
+};
+
+/// Byte ranges of the scratch buffer.
+pub(super) struct Layout {
+    /// The position, and then the tokens.
+    pub step: Range<usize>,
+    /// The frequencies of each `Angles` node.
+    pub tables: BTreeMap<Value, Range<usize>>,
+    /// The step and the tables, which are copied in from the host.
+    pub header_bytes: usize,
+    pub values: BTreeMap<Value, Range<usize>>,
+    /// A product's input in another format.
+    pub converted: Range<usize>,
+    /// Partial sums. Work is split only as far as they fit.
+    pub partials: Range<usize>,
+    pub bytes: usize,
+}
+
+/// A layout only grows with the tokens, except where the fusions change.
+pub(super) fn bytes_for_up_to(graph: &Graph, tokens: usize) -> usize {
+    let layout = |tokens, cache_type| Layout::new(graph, &fuse(graph, tokens, cache_type), tokens).bytes;
+    let cases = [tokens, tokens.min(MAX_VECTOR_TOKENS)].into_iter();
+    cases.flat_map(|tokens| [CacheType::F16, CacheType::Q8_0].map(|it| layout(tokens, it))).max().unwrap_or(0)
+}
+
+impl Layout {
+    pub fn new(graph: &Graph, steps: &[Fused], tokens: usize) -> Self {
+        let mut end = 0;
+        let mut take = |bytes: usize| {
+            let start = end;
+            end += bytes.next_multiple_of(BUFFER_ALIGNMENT);
+            start..start + bytes
+        };
+        let step = take(4 * (1 + tokens));
+        let angles = graph.values().filter(|&value| matches!(graph.node(value).op, Op::Angles { .. }));
+        let tables = angles.map(|value| (value, take(2 * graph.node(value).width))).collect();
+
+        let (offsets, row_bytes) = place_rows(graph, steps);
+        let first = take(row_bytes * tokens).start;
+        let range = |(value, offset): (Value, usize)| {
+            let start = first + offset * tokens;
+            (value, start..start + 4 * graph.node(value).width * tokens)
+        };
+
+        let (mut converted, mut partials) = (0, 0);
+        for node in graph.nodes() {
+            match node.op {
+                // Halves, padded to whole units, and a scale a token. Bytes and their factors take less.
+                Op::MatMul { weight, .. } => {
+                    converted = converted.max(tokens * (2 * weight.columns + 128) + BUFFER_ALIGNMENT);
+                    partials = partials.max((4096 * weight.rows.min(weight.columns)).min(8 * MIB));
+                }
+                Op::Attention { .. } => partials = partials.max((4096 * node.width).min(8 * MIB)),
+                // Two rounds of the tournament, each of at most a quarter of the candidates.
+                Op::TopK { x, .. } => partials = partials.max(tokens * (4 * graph.node(x).width + 2048)),
+                _ => {}
+            }
+        }
+        let (converted, partials) = (take(converted), take(partials));
+        let values = offsets.into_iter().map(range).collect();
+        Self { step, tables, header_bytes: first, values, converted, partials, bytes: end }
+    }
+}
+
+/// First fit for a single token: each value's offset, and the bytes that all need.
+fn place_rows(graph: &Graph, steps: &[Fused]) -> (BTreeMap<Value, usize>, usize) {
+    let uses: Vec<_> = steps.iter().map(|step| step.values(graph)).collect();
+    let mut last_read = BTreeMap::new();
+    for (index, (reads, _)) in uses.iter().enumerate() {
+        last_read.extend(reads.iter().map(|&value| (value, index)));
+    }
+    last_read.insert(graph.output(), steps.len());
+
+    let (mut offsets, mut total) = (BTreeMap::new(), 0);
+    let mut live: Vec<(Range<usize>, Value)> = Vec::new();
+    for (index, (_, writes)) in uses.into_iter().enumerate() {
+        live.retain(|(_, value)| last_read.get(value).is_some_and(|&last| last >= index));
+        for value in writes {
+            let bytes = (4 * graph.node(value).width).next_multiple_of(BUFFER_ALIGNMENT);
+            live.sort_by_key(|(range, _)| range.start);
+            let start =
+                live.iter().fold(0, |start, (taken, _)| if start + bytes <= taken.start { start } else { taken.end });
+            live.push((start..start + bytes, value));
+            offsets.insert(value, start);
+            total = total.max(start + bytes);
+        }
+    }
+    (offsets, total)
+}

@@ -1,0 +1,90 @@
+//! GGUF and safetensors headers, turned into one checked tensor index.
+//!
+//! The index speaks GGUF: a Hugging Face folder's settings and tensor names are translated, so that
+//! each architecture is written once.
+
+mod gguf;
+mod huggingface;
+mod impostor;
+mod metadata;
+mod safetensors;
+
+use std::collections::BTreeMap;
+
+pub(crate) use metadata::{FromValue, Metadata, Value};
+
+use crate::{
+    DType, Error, Result,
+    source::{Folder, Opened, Part},
+};
+
+/// Where a tensor lies, and what it holds.
+#[derive(Clone, Debug)]
+pub(crate) struct Tensor {
+    /// As the file spells it.
+    pub name: String,
+    pub dtype: DType,
+    /// The length of a row comes first.
+    pub shape: Vec<usize>,
+    pub part: usize,
+    pub offset: usize,
+}
+
+pub(crate) struct Index {
+    pub metadata: Metadata,
+    /// By GGUF name.
+    pub tensors: BTreeMap<String, Tensor>,
+    pub parts: Vec<Part>,
+    /// Set for safetensors, whose tokenizer lies beside the weights.
+    pub folder: Option<Folder>,
+}
+
+impl Index {
+    pub fn read(source: Opened) -> Result<Self> {
+        let index = match source {
+            Opened::Gguf(parts) => gguf::read(parts)?,
+            Opened::Safetensors(folder) => huggingface::read(folder)?,
+        };
+        index.check_extents()?;
+        Ok(index)
+    }
+
+    /// Checks that every tensor's size can be computed, and that its file holds all of it.
+    fn check_extents(&self) -> Result<()> {
+        const LARGEST_FILE: usize = 1 << 50;
+        let mut ends = vec![0; self.parts.len()];
+        for Tensor { name, dtype, shape, part, offset } in self.tensors.values() {
+            let invalid = |problem: String| damaged(&self.parts[*part].name, format!("tensor {name:?} {problem}"));
+            let count = shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length));
+            let count = count.filter(|&count| count < LARGEST_FILE && *offset < LARGEST_FILE);
+            let count = count.ok_or_else(|| invalid(format!("has the shape {shape:?} at offset {offset}")))?;
+            if shape.first().unwrap_or(&1) % dtype.block_weights() != 0 {
+                return Err(invalid(format!("has the shape {shape:?}, whose rows are not whole {dtype} blocks")));
+            }
+            ends[*part] = ends[*part].max(offset + dtype.bytes(count));
+        }
+        for (part, end) in self.parts.iter().zip(ends) {
+            if let Some(len) = part.len.filter(|&len| len < end) {
+                return Err(part.cut_short(end, len));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn damaged(file: &str, problem: impl std::fmt::Display) -> Error {
+    Error::invalid_model(file, format!("{problem}; the file is damaged, so download it again"))
+}
+
+fn unsupported_type(file: &str, tensor: &str, name: &str) -> Error {
+    let supported: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
+    let supported = supported.join(", ");
+    Error::unsupported(file, format!("tensor {tensor:?} has the unsupported type {name}; use a file in {supported}"))
+}
+
+fn insert_once(tensors: &mut BTreeMap<String, Tensor>, key: String, tensor: Tensor, file: &str) -> Result<()> {
+    match tensors.insert(key, tensor) {
+        Some(earlier) => Err(damaged(file, format!("tensor {:?} appears twice", earlier.name))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,166 @@
+//! Builds a graph, checking each shape on the way.
+
+use super::{Graph, Heads, MAX_TOP_K, Node, Op, Pairing, Value, Weight};
+use crate::{DType, Error, Result, error::require};
+
+/// Far above any real model, and small enough that an index is exact in an `f32`.
+const MAX_WIDTH: usize = 1 << 24;
+const MAX_HEAD_SIZE: usize = 512;
+
+/// Builds a [`Graph`]. The first wrong shape is reported by [`finish`](Self::finish), so that a
+/// model reads as a list of formulas.
+#[derive(Debug, Default)]
+pub struct Builder {
+    nodes: Vec<Node>,
+    weights: usize,
+    caches: usize,
+    mistake: Option<Error>,
+}
+
+impl Builder {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares a weight. Ids count up from zero.
+    pub fn weight(&mut self, dtype: DType, rows: usize, columns: usize) -> Weight {
+        self.weights += 1;
+        Weight { id: self.weights - 1, dtype, rows, columns }
+    }
+
+    /// See [`Op::Input`].
+    pub fn input(&mut self, width: usize) -> Value {
+        self.push(Op::Input, width)
+    }
+
+    /// See [`Op::Embed`].
+    pub fn embed(&mut self, table: Weight) -> Value {
+        self.push(Op::Embed { table }, table.columns)
+    }
+
+    /// See [`Op::RmsNorm`].
+    pub fn rms_norm(&mut self, x: Value, gain: Weight, epsilon: f32) -> Value {
+        self.push(Op::RmsNorm { x, gain, epsilon }, self.width(x))
+    }
+
+    /// See [`Op::MatMul`].
+    pub fn matmul(&mut self, x: Value, weight: Weight) -> Value {
+        self.push(Op::MatMul { x, weight }, weight.rows)
+    }
+
+    /// See [`Op::Angles`].
+    pub fn angles(&mut self, frequencies: &[f32], divisors: Option<Weight>) -> Value {
+        self.push(Op::Angles { frequencies: frequencies.into(), divisors }, 2 * frequencies.len())
+    }
+
+    /// See [`Op::Rope`].
+    pub fn rope(&mut self, x: Value, angles: Value, head_size: usize, pairing: Pairing) -> Value {
+        self.push(Op::Rope { x, angles, head_size, pairing }, self.width(x))
+    }
+
+    /// See [`Op::Attention`]. Each call takes the next cache, counting up from zero.
+    pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
+        self.caches += 1;
+        self.push(Op::Attention { q, k, v, heads, cache: self.caches - 1 }, self.width(q))
+    }
+
+    /// See [`Op::Gated`].
+    pub fn gated(&mut self, gate: Value, up: Value) -> Value {
+        self.push(Op::Gated { gate, up }, self.width(gate))
+    }
+
+    /// See [`Op::Add`].
+    pub fn add(&mut self, a: Value, b: Value) -> Value {
+        self.push(Op::Add { a, b }, self.width(a))
+    }
+
+    /// See [`Op::TopK`].
+    pub fn top_k(&mut self, x: Value, count: usize) -> Value {
+        self.push(Op::TopK { x, count }, count.saturating_mul(2))
+    }
+
+    /// The graph, whose output is the last value built.
+    pub fn finish(self) -> Result<Graph> {
+        require!(!self.nodes.is_empty(), "a graph needs at least one operation");
+        self.mistake.map_or(Ok(Graph { nodes: self.nodes }), Err)
+    }
+
+    pub(crate) fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(crate) fn width(&self, value: Value) -> usize {
+        self.nodes.get(value.0).map_or(0, |node| node.width)
+    }
+
+    fn push(&mut self, op: Op, width: usize) -> Value {
+        if self.mistake.is_none() {
+            self.mistake = self.check(&op, width).err();
+        }
+        self.nodes.push(Node { op, width });
+        Value(self.nodes.len() - 1)
+    }
+
+    fn check(&self, op: &Op, width: usize) -> Result<()> {
+        require!(op.inputs().iter().all(|value| value.0 < self.nodes.len()), "{op:?} reads a value of another graph");
+        require!((1..=MAX_WIDTH).contains(&width), "a width must be from 1 to {MAX_WIDTH}, not {width}");
+        let fits = |value, expected| {
+            let found = self.width(value);
+            require!(found == expected, "{op:?} needs an input of width {expected}, not {found}");
+            Ok(())
+        };
+        match *op {
+            Op::Input => require!(self.nodes.iter().all(|node| node.op != Op::Input), "a graph has only one input"),
+            Op::Embed { table } => check_matrix(table)?,
+            Op::RmsNorm { gain, .. } => {
+                check_vector(gain)?;
+                check_matrix(gain)?;
+                require!(width.is_multiple_of(gain.columns), "a gain of {} cannot norm {width} columns", gain.columns);
+            }
+            Op::MatMul { x, weight } => check_matrix(weight).and(fits(x, weight.columns))?,
+            Op::Angles { divisors: Some(divisors), .. } => {
+                check_vector(divisors)?;
+                require!(2 * divisors.columns == width, "each rotary frequency needs one divisor");
+            }
+            Op::Angles { divisors: None, .. } => {}
+            Op::Rope { angles, head_size, .. } => {
+                let rotated = self.width(angles);
+                require!(
+                    head_size % 2 == 0 && rotated % 2 == 0 && rotated <= head_size && width % head_size == 0,
+                    "cannot rotate {rotated} dimensions in heads of {head_size}, in a width of {width}"
+                );
+            }
+            Op::Attention { q, k, v, heads, .. } => {
+                let Heads { queries, keys, size, .. } = heads;
+                require!(
+                    size % 8 == 0 && size <= MAX_HEAD_SIZE,
+                    "a head size must be a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
+                );
+                require!(queries.is_multiple_of(keys), "{queries} query heads cannot share {keys} key heads");
+                fits(q, queries.saturating_mul(size))?;
+                fits(k, heads.cache_width()).and(fits(v, heads.cache_width()))?;
+            }
+            Op::Gated { up: other, .. } | Op::Add { b: other, .. } => fits(other, width)?,
+            Op::TopK { x, count } => {
+                let most = MAX_TOP_K.min(self.width(x));
+                require!(count <= most, "top-k can select at most {most} here, not {count}");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_matrix(Weight { dtype, rows, columns, .. }: Weight) -> Result<()> {
+    let multiple = dtype.block_weights().max(4);
+    require!(
+        (1..=MAX_WIDTH).contains(&rows) && (1..=MAX_WIDTH).contains(&columns) && columns % multiple == 0,
+        "a {dtype} weight cannot have {rows} rows of {columns}: a row must be a multiple of {multiple}"
+    );
+    Ok(())
+}
+
+fn check_vector(Weight { dtype, rows, .. }: Weight) -> Result<()> {
+    require!(rows == 1 && dtype.is_float(), "a vector must be one row of F32, F16 or BF16, not {rows} of {dtype}");
+    Ok(())
+}

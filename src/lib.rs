@@ -1,0 +1,53 @@
+//! Runs language models on any mix of Vulkan GPUs.
+//!
+//! ```no_run
+//! use vkinfer::{GenerateOptions, LoadOptions, Message, Model};
+//!
+//! let model = Model::load("model.gguf", &LoadOptions::default())?;
+//! let prompt = model.tokenizer()?.encode_chat(&[Message::user("Why is the sky blue?")])?;
+//! let mut session = model.session()?;
+//! for piece in session.generate(&prompt, &GenerateOptions::default())? {
+//!     print!("{}", piece?);
+//! }
+//! # Ok::<(), vkinfer::Error>(())
+//! ```
+//!
+//! A model comes from any [`Source`], and is placed by [`LoadOptions`]. The library prints nothing:
+//! it emits `tracing` spans and events. [`graph`] and [`backend`] are for those who bring a device of
+//! their own, or want the kernels without a model.
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("vkinfer needs a 64-bit, little-endian target");
+
+mod arch;
+pub mod backend;
+mod error;
+mod format;
+pub mod graph;
+mod host;
+mod load;
+mod model;
+mod options;
+mod plan;
+mod quant;
+mod session;
+mod source;
+mod text;
+mod threads;
+mod units;
+
+pub use error::{Error, Result};
+pub use host::{HostRegion, ReadGuard, WriteGuard};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use load::conditions;
+pub use model::{Model, ModelFile, ModelInfo};
+pub use options::{Devices, LoadMode, LoadOptions, OnProgress, Progress};
+pub use plan::{DevicePlan, Plan, Rung};
+pub use quant::DType;
+pub use session::{GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
+pub use source::Source;
+#[cfg(feature = "hub")]
+pub use source::hub;
+pub use text::{Message, Tokenizer};
+pub use units::Size;

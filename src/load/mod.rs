@@ -1,0 +1,16 @@
+//! Carries out a placement: gives every weight a home, and moves the bytes there.
+
+#[cfg(feature = "cli")]
+pub mod conditions;
+mod delivery;
+mod homes;
+mod pipeline;
+mod reader;
+mod route;
+mod verify;
+mod windows;
+
+pub(crate) use homes::{Homes, Weights};
+pub(crate) use pipeline::deliver;
+pub(crate) use route::Routes;
+pub(crate) use verify::verify;

@@ -1,0 +1,206 @@
+//! A model: first its checked header, and then its weights on the devices.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::{
+    LoadOptions, Plan, Result, Rung, Session, Source, Tokenizer,
+    arch::Network,
+    backend::Backend,
+    error::require,
+    format::Index,
+    graph::Op,
+    host::os,
+    load::{self, Homes, Routes},
+    plan::{self, HostRoom, Placement, Room},
+    session::{Engine, Runner},
+    source::Part,
+    text::LazyTokenizer,
+    threads,
+};
+
+/// A model whose header has been read and checked. No device or weight has been touched.
+pub struct ModelFile {
+    network: Arc<Network>,
+    parts: Vec<Part>,
+    tokenizer: LazyTokenizer,
+}
+
+impl ModelFile {
+    /// Reads the header, and checks that vkinfer can run what it describes.
+    pub fn open(source: impl Into<Source>) -> Result<Self> {
+        let _span = tracing::info_span!("read header").entered();
+        let index = Index::read(source.into().open()?)?;
+        let network = Arc::new(Network::build(&index)?);
+        Ok(Self { network, parts: index.parts, tokenizer: LazyTokenizer::new(index.metadata, index.folder) })
+    }
+
+    /// The model's tokenizer, built on first use.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.get()
+    }
+
+    /// Sizes that follow from the header.
+    pub fn info(&self) -> ModelInfo {
+        ModelInfo::new(&self.network)
+    }
+
+    /// What [`load`](Self::load) would do.
+    pub fn plan(&self, options: &LoadOptions) -> Result<Plan> {
+        let (placement, routes) = self.place(options.devices.open()?, options)?;
+        Ok(Plan::new(&self.network, &placement, routes.mode, routes.rungs))
+    }
+
+    /// Puts the weights on the devices.
+    pub fn load(self, options: &LoadOptions) -> Result<Model> {
+        self.load_on(options.devices.open()?, options)
+    }
+
+    pub(crate) fn network(&self) -> &Network {
+        &self.network
+    }
+
+    fn place(&self, backends: Vec<Arc<dyn Backend>>, options: &LoadOptions) -> Result<(Placement, Routes<'_>)> {
+        let (budgets, devices) = (&options.vram_budget, backends.len());
+        require!(
+            budgets.len() <= 1 || budgets.len() == devices,
+            "--vram-budget has {} sizes for {devices} selected devices; give one for all, or one for each",
+            budgets.len()
+        );
+        let mut routes = Routes::find(&self.parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
+        let rooms = backends.into_iter().enumerate().map(|(device, backend)| {
+            let cap = budgets.get(device).or(budgets.first()).copied().unwrap_or(usize::MAX);
+            Room { budget: backend.free_memory().min(cap), backend }
+        });
+        let host = HostRoom {
+            budget: options.host_budget.unwrap_or_else(os::available_memory),
+            waived: options.host_budget.is_none() && routes.rungs.iter().all(|(rung, _)| *rung == Rung::InPlace),
+        };
+        let placement = tracing::info_span!("plan")
+            .in_scope(|| plan::place(&self.network, &Vec::from_iter(rooms), host, options))?;
+        routes.keep(placement.shares.iter().map(|share| share.device));
+        Ok((placement, routes))
+    }
+
+    fn load_on(self, backends: Vec<Arc<dyn Backend>>, options: &LoadOptions) -> Result<Model> {
+        let _span = tracing::info_span!("load").entered();
+        let (placement, mut routes) = self.place(backends, options)?;
+        let Homes { weights, deliveries } = Homes::find(&self.network, &placement.shares, &mut routes)?;
+        let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
+        let engine = Arc::new(Engine { network: self.network.clone(), placement, weights, imports });
+
+        let backends = Vec::from_iter(engine.placement.shares.iter().map(|share| share.backend()));
+        let ((), first) = threads::both(
+            || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
+            || options.warm_up.then(|| Runner::new(&engine).and_then(Runner::warmed_up)).transpose(),
+        )?;
+        let plan = Plan::new(&self.network, &engine.placement, routes.mode, routes.rungs);
+        for device in &plan.devices {
+            tracing::info!(
+                "{}: layers {:?}; host memory is {}: {}",
+                device.name,
+                device.layers,
+                device.rung,
+                device.reason
+            );
+        }
+        Ok(Model(Arc::new(Loaded { engine, plan, tokenizer: self.tokenizer, first: Mutex::new(first) })))
+    }
+}
+
+/// Sizes that follow from a model's header.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct ModelInfo {
+    /// As GGUF names it, such as `llama`.
+    pub architecture: String,
+    /// Decoder layers.
+    pub layers: usize,
+    /// Logits at each position.
+    pub vocabulary: usize,
+    /// Positions that it was trained for.
+    pub trained_context: usize,
+    /// Bytes of all weights.
+    pub weight_bytes: usize,
+    /// Bytes of the matrices that decoding one token reads.
+    pub decode_bytes: usize,
+    /// Multiplications and additions in the layers' matrices, for one token of a prompt.
+    pub prefill_flops: usize,
+}
+
+impl ModelInfo {
+    fn new(network: &Network) -> Self {
+        let matrices = |sections| {
+            let piece = network.piece(sections);
+            let products = piece.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. }));
+            Vec::from_iter(products.filter_map(|node| node.op.weight()))
+        };
+        Self {
+            architecture: network.architecture.to_owned(),
+            layers: network.layers(),
+            vocabulary: network.vocabulary(),
+            trained_context: network.trained_context,
+            weight_bytes: network.graph.weights().iter().map(|weight| weight.bytes()).sum(),
+            decode_bytes: matrices(0..network.sections()).iter().map(|weight| weight.bytes()).sum(),
+            prefill_flops: matrices(0..network.sections() - 1).iter().map(|it| 2 * it.rows * it.columns).sum(),
+        }
+    }
+}
+
+/// A model on its devices. Clones share the weights, between threads too.
+#[derive(Clone)]
+pub struct Model(Arc<Loaded>);
+
+struct Loaded {
+    engine: Arc<Engine>,
+    plan: Plan,
+    tokenizer: LazyTokenizer,
+    /// The state that the load prepared for the first session.
+    first: Mutex<Option<Runner>>,
+}
+
+impl Model {
+    /// Opens `source` and loads it. The devices start while the header is read.
+    pub fn load(source: impl Into<Source>, options: &LoadOptions) -> Result<Self> {
+        let (file, backends) = threads::both(|| ModelFile::open(source), || options.devices.open())?;
+        file.load_on(backends, options)
+    }
+
+    /// Starts a sequence. The plan has room for one at a time; each further one needs its own KV
+    /// cache and scratch.
+    pub fn session(&self) -> Result<Session> {
+        let first = self.0.first.lock().take();
+        Ok(Session::new(self.clone(), first.map_or_else(|| Runner::new(&self.0.engine), Ok)?))
+    }
+
+    /// The model's tokenizer, built on first use.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.0.tokenizer.get()
+    }
+
+    /// Sizes that follow from the header.
+    pub fn info(&self) -> ModelInfo {
+        ModelInfo::new(&self.0.engine.network)
+    }
+
+    /// Where the model went.
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
+    }
+
+    /// Reads every weight back from the devices, and compares it with `source`, which must be able
+    /// to seek.
+    pub fn verify(&self, source: impl Into<Source>) -> Result<()> {
+        let (file, engine) = (ModelFile::open(source)?, &self.0.engine);
+        require!(file.network.graph == engine.network.graph, "this source holds another model than was loaded");
+        let mut devices = engine.placement.shares.iter().zip(&engine.weights);
+        devices.try_for_each(|(share, weights)| load::verify(&file.network, &file.parts, share.backend(), weights))
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model").field("plan", self.plan()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,153 @@
+//! How a model is placed and loaded.
+
+use std::{fmt, ops::ControlFlow, sync::Arc};
+
+use serde::Serialize;
+
+use crate::{
+    Result,
+    backend::{Backend, CacheType, cpu::CpuBackend, vulkan},
+};
+
+/// How a model is placed and loaded. The defaults fit it to the GPUs that are present.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Where it runs.
+    pub devices: Devices,
+    /// Each device's share of the layers. By default a model stays on one card if it fits, and is
+    /// otherwise shared by free memory.
+    pub tensor_split: Option<Vec<f32>>,
+    /// How many layers keep their weights in device memory. The GPUs read the others in host memory.
+    /// By default, as many weights as fit.
+    pub gpu_layers: Option<usize>,
+    /// Positions in a session. By default as many as fit, up to what the model was trained for.
+    pub context: Option<usize>,
+    /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit.
+    pub batch: Option<usize>,
+    /// How keys and values are stored.
+    pub cache_type: CacheType,
+    /// The most bytes to use on each device. A single entry applies to all.
+    pub vram_budget: Vec<usize>,
+    /// The most bytes of weights to keep in host memory. By default, what is free.
+    pub host_budget: Option<usize>,
+    /// How files are read.
+    pub mode: LoadMode,
+    /// Whether devices import host memory. Without it, each stages through memory of its own.
+    pub shared_host: bool,
+    /// Whether the first session is made, and its kernels compiled, while the weights load.
+    pub warm_up: bool,
+    /// Hears how far the load is, and can cancel it.
+    pub progress: Option<OnProgress>,
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self {
+            devices: Devices::Vulkan(Default::default()),
+            tensor_split: None,
+            gpu_layers: None,
+            context: None,
+            batch: None,
+            cache_type: CacheType::default(),
+            vram_budget: Vec::new(),
+            host_budget: None,
+            mode: LoadMode::default(),
+            shared_host: true,
+            warm_up: true,
+            progress: None,
+        }
+    }
+}
+
+/// Where a model runs.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Devices {
+    /// Vulkan devices, opened for this model. Without one, loading fails with
+    /// [`Error::NoGpu`](crate::Error::NoGpu).
+    Vulkan(vulkan::VulkanOptions),
+    /// The processor.
+    Cpu,
+    /// Devices that are already open, and that other models may share.
+    Open(Vec<Arc<dyn Backend>>),
+}
+
+impl Devices {
+    pub(crate) fn open(&self) -> Result<Vec<Arc<dyn Backend>>> {
+        Ok(match self {
+            Self::Vulkan(options) => vulkan::open(options)?.into_iter().map(|gpu| gpu as _).collect(),
+            Self::Cpu => vec![Arc::new(CpuBackend::new())],
+            Self::Open(backends) => backends.clone(),
+        })
+    }
+}
+
+impl fmt::Debug for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Vulkan(options) => options.fmt(f),
+            Self::Cpu => f.write_str("Cpu"),
+            Self::Open(backends) => f.debug_list().entries(backends.iter().map(|it| &it.capabilities().name)).finish(),
+        }
+    }
+}
+
+/// How files are read. Sources that are not files ignore it.
+///
+/// If another program truncates a file while it is mapped, the operating system kills the process.
+/// `Stream` and `Direct` map nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum LoadMode {
+    /// Chooses by what the devices import, and by what is in the page cache.
+    #[default]
+    Auto,
+    /// Maps the file.
+    Mmap,
+    /// Reads through the page cache.
+    Stream,
+    /// Reads past the page cache, or through it where the file system refuses that.
+    Direct,
+}
+
+impl fmt::Display for LoadMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How far a load or a download is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes so far.
+    pub done: usize,
+    /// Bytes in all.
+    pub total: usize,
+}
+
+/// Hears of [`Progress`], from any thread but never from two at once.
+#[derive(Clone)]
+pub struct OnProgress(Arc<dyn Fn(Progress) -> ControlFlow<()> + Send + Sync>);
+
+impl OnProgress {
+    /// Returning `Break` ends the work with [`Error::Cancelled`](crate::Error::Cancelled).
+    pub fn new(callback: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(callback))
+    }
+
+    pub(crate) fn report(&self, done: usize, total: usize) -> Result<()> {
+        match self.0(Progress { done, total }) {
+            ControlFlow::Continue(()) => Ok(()),
+            ControlFlow::Break(()) => Err(crate::Error::Cancelled),
+        }
+    }
+}
+
+impl fmt::Debug for OnProgress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnProgress")
+    }
+}

@@ -1,0 +1,106 @@
+//! A placement as its users see it.
+
+use std::{fmt, ops::Range};
+
+use serde::Serialize;
+
+use super::Placement;
+use crate::{LoadMode, arch::Network, graph::Weight};
+
+/// Where a model goes, and what it takes there with one session.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// Positions in a session.
+    pub context: usize,
+    /// Positions that the model was trained for.
+    pub trained_context: usize,
+    /// Tokens of a prompt in one step.
+    pub batch: usize,
+    /// How the weights are read. Never `Auto`.
+    pub mode: LoadMode,
+    /// Weights that stay in host memory, each counted once.
+    pub host_bytes: usize,
+    /// The devices that have work, in the order that a step visits them.
+    pub devices: Vec<DevicePlan>,
+}
+
+/// One device's part of a [`Plan`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct DevicePlan {
+    /// Its place among the selected devices.
+    pub device: usize,
+    /// Its name.
+    pub name: String,
+    /// The layers that it computes.
+    pub layers: Range<usize>,
+    /// Weights in its own memory.
+    pub weight_bytes: usize,
+    /// The KV cache of its layers.
+    pub cache_bytes: usize,
+    /// Activations and workspaces.
+    pub scratch_bytes: usize,
+    /// The three above, and the allocator's slack.
+    pub total_bytes: usize,
+    /// What the total may not exceed.
+    pub budget_bytes: usize,
+    /// Weights that it reads in host memory.
+    pub host_weight_bytes: usize,
+    /// Whether that is as fast as its own memory.
+    pub unified_memory: bool,
+    /// How it reaches host memory.
+    pub rung: Rung,
+    /// Why it is not on a better rung.
+    pub reason: String,
+}
+
+/// How a device reaches weights in host memory, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Rung {
+    /// It imports the caller's bytes or the file's mapping.
+    InPlace,
+    /// It imports a region that the bytes are read into, and that all devices share.
+    Shared,
+    /// The bytes go through host memory that it allocated itself.
+    Staged,
+}
+
+impl fmt::Display for Rung {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InPlace => "in-place",
+            Self::Shared => "shared",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+impl Plan {
+    pub(crate) fn new(network: &Network, placement: &Placement, mode: LoadMode, rungs: Vec<(Rung, String)>) -> Self {
+        let devices = placement.shares.iter().zip(rungs).map(|(share, (rung, reason))| DevicePlan {
+            device: share.device,
+            name: share.backend().capabilities().name.clone(),
+            layers: share.sections.start.saturating_sub(1)..(share.sections.end - 1).min(network.layers()),
+            weight_bytes: share.weight_bytes,
+            cache_bytes: share.cache_bytes,
+            scratch_bytes: share.scratch_bytes + share.hidden_bytes,
+            total_bytes: share.device_bytes(),
+            budget_bytes: share.room.budget,
+            host_weight_bytes: share.on_host.iter().map(Weight::bytes).sum(),
+            unified_memory: share.backend().capabilities().unified_memory,
+            rung,
+            reason,
+        });
+        Self {
+            context: placement.sizes.context,
+            trained_context: network.trained_context,
+            batch: placement.sizes.batch,
+            mode,
+            host_bytes: placement.host_bytes(),
+            devices: devices.collect(),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Generation, as an iterator of text.
+
+use super::{Sampler, Sampling, Session};
+use crate::{Result, error::require, text::Utf8Stream};
+
+/// How text is generated.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The most tokens to generate. By default, until the model or the context ends the text.
+    pub max_tokens: Option<usize>,
+    /// How each is drawn.
+    pub sampling: Sampling,
+}
+
+/// Why a [`Generation`] ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The model ended its text or its turn.
+    EndOfText,
+    /// It reached [`GenerateOptions::max_tokens`].
+    TokenLimit,
+    /// The session has no room for another token.
+    ContextFull,
+    /// An error was yielded.
+    Failed,
+}
+
+/// Pieces of generated text, each valid UTF-8 and not empty. Made by [`Session::generate`].
+#[derive(Debug)]
+pub struct Generation<'a> {
+    session: &'a mut Session,
+    sampler: Sampler,
+    max_tokens: usize,
+    tokens: Vec<u32>,
+    text: Utf8Stream,
+    stop_reason: Option<StopReason>,
+}
+
+impl<'a> Generation<'a> {
+    pub(super) fn start(session: &'a mut Session, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
+        require!(!prompt.is_empty(), "the prompt is empty, and this model has no token to begin with; give some text");
+        let sampler = Sampler::new(&options.sampling)?;
+        session.model.tokenizer()?;
+        let known = session.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
+        session.rewind(known);
+        session.feed(&prompt[known..])?;
+        session.runner.wait()?;
+        let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
+        Ok(Self { session, sampler, max_tokens, tokens: Vec::new(), text: Utf8Stream::default(), stop_reason: None })
+    }
+
+    /// The tokens generated so far, without the one that ended the text.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// `None` until it has ended.
+    pub fn stop_reason(&self) -> Option<StopReason> {
+        self.stop_reason
+    }
+
+    /// The text that one more token completes, which may be none.
+    fn advance(&mut self) -> Result<String> {
+        if self.tokens.len() == self.max_tokens {
+            return Ok(self.stop(StopReason::TokenLimit));
+        }
+        if let Some(&last) = self.tokens.last() {
+            if self.session.tokens.len() == self.session.context() {
+                return Ok(self.stop(StopReason::ContextFull));
+            }
+            self.session.feed(&[last])?;
+        }
+        let token = self.session.sample(&mut self.sampler)?;
+        let tokenizer = self.session.model.tokenizer()?;
+        if tokenizer.ends_text(token) {
+            return Ok(self.stop(StopReason::EndOfText));
+        }
+        self.tokens.push(token);
+        Ok(self.text.push(tokenizer.bytes(token)))
+    }
+
+    fn stop(&mut self, reason: StopReason) -> String {
+        self.stop_reason = Some(reason);
+        self.text.finish()
+    }
+}
+
+impl Iterator for Generation<'_> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.stop_reason.is_none() {
+            match self.advance() {
+                Ok(text) if text.is_empty() => {}
+                Ok(text) => return Some(Ok(text)),
+                Err(error) => {
+                    self.stop(StopReason::Failed);
+                    return Some(Err(error));
+                }
+            }
+        }
+        None
+    }
+}

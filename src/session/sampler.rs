@@ -1,0 +1,154 @@
+//! Draws a token from logits.
+
+use crate::{Result, error::require};
+
+/// How tokens are drawn. The filters apply in the order top-k, top-p, min-p, and then the temperature.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// Higher is more varied. Zero always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens. Zero keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens whose probabilities add up to this. One keeps all.
+    pub top_p: f32,
+    /// Drops tokens less likely than this share of the likeliest. Zero keeps all.
+    pub min_p: f32,
+    /// Makes the draws repeat. By default they differ from run to run.
+    pub seed: Option<u64>,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, seed: None }
+    }
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub fn greedy() -> Self {
+        Self { temperature: 0.0, ..Self::default() }
+    }
+}
+
+/// A [`Sampling`] with its random state.
+#[derive(Clone, Debug)]
+pub struct Sampler {
+    settings: Sampling,
+    random: fastrand::Rng,
+    /// Tokens and their logits. Kept to save an allocation for each token.
+    kept: Vec<(u32, f32)>,
+}
+
+impl Sampler {
+    /// Fails if a setting is out of range.
+    pub fn new(settings: &Sampling) -> Result<Self> {
+        let Sampling { temperature, top_p, min_p, seed, .. } = *settings;
+        require!(temperature >= 0.0 && temperature.is_finite(), "--temp must be zero or more, not {temperature}");
+        require!((0.0..=1.0).contains(&top_p), "--top-p must be from 0 to 1, not {top_p}");
+        require!((0.0..=1.0).contains(&min_p), "--min-p must be from 0 to 1, not {min_p}");
+        let random = seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
+        Ok(Self { settings: settings.clone(), random, kept: Vec::new() })
+    }
+
+    /// Draws an index of `logits`.
+    pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        require!(!logits.is_empty(), "there are no logits to sample from");
+        super::check_finite(logits)?;
+        Ok(self.draw((0..).zip(logits.iter().copied())))
+    }
+
+    /// How many of the likeliest tokens can be drawn at all, if that is bounded.
+    pub(super) fn candidates(&self) -> Option<usize> {
+        if self.settings.temperature == 0.0 { Some(1) } else { Some(self.settings.top_k).filter(|&count| count > 0) }
+    }
+
+    /// Draws from at least one candidate, each with a finite logit.
+    pub(super) fn draw(&mut self, candidates: impl Iterator<Item = (u32, f32)>) -> u32 {
+        let (Sampling { temperature, top_p, min_p, .. }, limit) = (self.settings.clone(), self.candidates());
+        let likeliest_first = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let kept = &mut self.kept;
+        kept.clear();
+        kept.extend(candidates);
+        if let Some(count) = limit.filter(|&count| count < kept.len()) {
+            kept.select_nth_unstable_by(count - 1, likeliest_first);
+            kept.truncate(count);
+        }
+        let peak = kept.iter().map(|it| it.1).fold(f32::MIN, f32::max);
+        let weight = |&(_, logit): &(u32, f32), temperature: f32| f64::from((logit - peak) / temperature).exp();
+        let total: f64 = kept.iter().map(|it| weight(it, 1.0)).sum();
+        // Min-p cuts the same tail before top-p as after it, and leaves far less to sort.
+        kept.retain(|it| weight(it, 1.0) >= f64::from(min_p));
+        kept.sort_unstable_by(likeliest_first);
+        if temperature == 0.0 {
+            return kept[0].0;
+        }
+        if top_p < 1.0 {
+            kept.truncate(1 + index_reaching(kept.iter().map(|it| weight(it, 1.0)), f64::from(top_p) * total));
+        }
+        let weights = || kept.iter().map(|it| weight(it, temperature));
+        kept[index_reaching(weights(), self.random.f64() * weights().sum::<f64>())].0
+    }
+}
+
+/// The first index at which the running sum reaches `goal`, or else the last.
+fn index_reaching(weights: impl ExactSizeIterator<Item = f64>, goal: f64) -> usize {
+    let (last, mut sum) = (weights.len() - 1, 0.0);
+    let reached = weights.into_iter().position(|weight| {
+        sum += weight;
+        sum >= goal
+    });
+    reached.unwrap_or(last)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALL: Sampling = Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: Some(1) };
+
+    fn assert_frequencies(settings: Sampling, expected: [f64; 4]) {
+        let logits = [0.15f32, 0.5, 0.05, 0.3].map(f32::ln);
+        let mut sampler = Sampler::new(&settings).unwrap();
+        let mut counts = [0.0; 4];
+        (0..20_000).for_each(|_| counts[sampler.sample(&logits).unwrap() as usize] += 1.0 / 20_000.0);
+        let total: f64 = expected.iter().sum();
+        for (found, expected) in counts.into_iter().zip(expected) {
+            assert!((found - expected / total).abs() < 0.015 && (found == 0.0) == (expected == 0.0), "{counts:?}");
+        }
+    }
+
+    #[test]
+    fn each_filter_leaves_the_distribution_that_it_defines() {
+        assert_frequencies(ALL, [0.15, 0.5, 0.05, 0.3]);
+        assert_frequencies(Sampling { temperature: 0.5, ..ALL }, [0.0225, 0.25, 0.0025, 0.09]);
+        assert_frequencies(Sampling { temperature: 0.0, ..ALL }, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(Sampling { top_k: 2, ..ALL }, [0.0, 0.5, 0.0, 0.3]);
+        assert_frequencies(Sampling { top_p: 0.81, ..ALL }, [0.15, 0.5, 0.0, 0.3]);
+        assert_frequencies(Sampling { top_p: 0.0, ..ALL }, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(Sampling { min_p: 0.2, ..ALL }, [0.15, 0.5, 0.0, 0.3]);
+        // Top-p sees the probabilities that top-k left: 0.5 / 0.8 is already over 0.6.
+        assert_frequencies(Sampling { top_k: 2, top_p: 0.6, ..ALL }, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn a_seed_repeats_its_draws() {
+        let draws = |seed| {
+            let mut sampler = Sampler::new(&Sampling { seed: Some(seed), ..ALL }).unwrap();
+            Vec::from_iter((0..20).map(|_| sampler.sample(&[0.0; 100]).unwrap()))
+        };
+        assert_eq!(draws(7), draws(7));
+        assert_ne!(draws(7), draws(8));
+    }
+
+    #[test]
+    fn bad_settings_and_logits_are_errors() {
+        for settings in
+            [Sampling { temperature: f32::NAN, ..ALL }, Sampling { top_p: 1.5, ..ALL }, Sampling { min_p: -1.0, ..ALL }]
+        {
+            assert!(Sampler::new(&settings).is_err());
+        }
+        let mut sampler = Sampler::new(&ALL).unwrap();
+        assert!(sampler.sample(&[]).is_err() && sampler.sample(&[0.0, f32::NAN]).is_err());
+    }
+}
