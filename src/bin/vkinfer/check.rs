@@ -1,0 +1,69 @@
+//! `vkinfer check`
+
+use std::env::consts::{ARCH, OS};
+
+use anyhow::{Result, ensure};
+use vkinfer::{
+    Size,
+    backend::vulkan::{self, Check, Validation},
+};
+
+use crate::{
+    args::DeviceArgs,
+    terminal::{self, out},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the cases whose name contains this, such as Q4_K or attention
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    filter: String,
+    /// List the kernels that pass, too
+    #[arg(long)]
+    all: bool,
+    /// Run under the Khronos validation layer, and count its messages as failures
+    #[arg(long)]
+    validate: bool,
+    #[command(flatten)]
+    devices: DeviceArgs,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let mut options = args.devices.options();
+    options.validation = args.validate.then(Validation::default);
+    let gpus = vulkan::open(&options)?;
+    out!("vkinfer {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;
+    let (mut passed, mut failed) = (0, 0);
+    for gpu in gpus {
+        let info = gpu.info();
+        let title = format!(
+            "device {}: {} ({}, {}), {}",
+            info.index,
+            info.name,
+            info.device_type,
+            Size(info.memory_bytes),
+            info.driver
+        );
+        out!("\n{}\n  {}", terminal::escape(&title), gpu.features())?;
+        let spinner = indicatif::ProgressBar::new_spinner();
+        let mut printed = Ok(());
+        gpu.check(&args.filter, |Check { case, variant, passed: ok, detail, .. }| {
+            *if ok { &mut passed } else { &mut failed } += 1;
+            if printed.is_ok() && (args.all || !ok || case == "import") {
+                printed =
+                    spinner.suspend(|| out!("  {} {case} [{variant}]: {detail}", if ok { "ok  " } else { "FAIL" }));
+            }
+            spinner.set_message(case);
+        })?;
+        spinner.finish_and_clear();
+        printed?;
+    }
+    for message in options.validation.iter().flat_map(Validation::take_messages) {
+        out!("  FAIL validation: {message}")?;
+        failed += 1;
+    }
+    ensure!(passed + failed > 0, "no case matches --filter {:?}; --all lists their names", args.filter);
+    out!("\n{passed} passed, {failed} failed")?;
+    ensure!(failed == 0, "some checks failed; update the driver, and if they still fail, report the text above");
+    Ok(())
+}

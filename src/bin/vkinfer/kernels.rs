@@ -1,0 +1,83 @@
+//! `vkinfer kernels`
+
+use anyhow::Result;
+use serde::Serialize;
+use vkinfer::{
+    DType,
+    backend::{
+        Backend,
+        vulkan::{self, KernelStatistics},
+    },
+};
+
+use crate::{
+    args::DeviceArgs,
+    terminal::{self, out, row},
+};
+
+/// A driver gives dozens of figures. The table shows those whose names contain one of these.
+const HEADLINES: [&str; 8] =
+    ["vgprs", "register", "spill", "scratch", "lds size", "shared", "subgroups per", "code size"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the kernels whose name contains this
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    filter: String,
+    /// Only these weight formats, such as Q4_K,Q8_0 [default: all]
+    #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
+    dtypes: Option<Vec<DType>>,
+    /// Also the variants that only `tune` would choose
+    #[arg(long)]
+    all: bool,
+    /// Print each kernel's machine code, where the driver gives it
+    #[arg(long)]
+    assembly: bool,
+    /// Print JSON, with every figure
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    devices: DeviceArgs,
+}
+
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    kernels: Vec<KernelStatistics>,
+}
+
+fn dtype(name: &str) -> Result<DType, String> {
+    let found = DType::ALL.iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name.trim()));
+    found.copied().ok_or_else(|| format!("choose from {:?}", DType::ALL))
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let mut options = args.devices.options();
+    options.statistics = true;
+    let mut reports = Vec::new();
+    for gpu in vulkan::open(&options)? {
+        let mut kernels = gpu.kernel_statistics(args.dtypes.as_deref().unwrap_or(DType::ALL), args.all)?;
+        kernels.retain(|it| it.kernel.contains(&args.filter));
+        kernels.iter_mut().filter(|_| !args.assembly).for_each(|it| it.assembly.clear());
+        reports.push(Report { device: gpu.capabilities().name.clone(), kernels });
+    }
+    if args.json { terminal::json(&reports) } else { reports.iter().try_for_each(print) }
+}
+
+fn print(Report { device, kernels }: &Report) -> Result<()> {
+    out!("{}", terminal::escape(device))?;
+    let names = kernels.iter().take(1).flat_map(|it| &it.statistics).map(|(name, _)| name.as_str());
+    let is_headline = |name: &str| HEADLINES.iter().any(|it| name.contains(it)) && !name.starts_with("pre-");
+    let names = Vec::from_iter(names.filter(|name| is_headline(&name.to_lowercase())));
+    let rows = kernels.iter().map(|it| {
+        let figure =
+            |name| it.statistics.iter().find(|(known, _)| known == name).map_or("-".into(), |it| it.1.to_string());
+        let name = format!("{}{}", it.kernel, if it.default { "" } else { " (tuned only)" });
+        [row![name, it.batch, it.workgroup], names.iter().map(|&name| figure(name)).collect()].concat()
+    });
+    terminal::table(&[&["kernel", "batch", "workgroup"], &names[..]].concat(), rows)?;
+    for it in kernels.iter().filter(|it| !it.assembly.is_empty()) {
+        out!("\n; {}, batch {}\n{}", it.kernel, it.batch, terminal::escape(&it.assembly))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+//! `vkinfer plan`
+
+use anyhow::Result;
+use vkinfer::Size;
+
+use crate::{
+    args::ModelArgs,
+    terminal::{self, out, row},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let (file, gpus, ()) = args.model.open(|_| Ok(()))?;
+    let plan = file.plan(&args.model.options(&gpus))?;
+    if args.json {
+        return terminal::json(&plan);
+    }
+    let info = file.info();
+    out!("{}, {} layers, {} of weights", info.architecture, info.layers, Size(info.weight_bytes))?;
+    out!("context {} of {}, batch {}, load mode {}\n", plan.context, plan.trained_context, plan.batch, plan.mode)?;
+    let rows = plan.devices.iter().map(|it| {
+        let sizes =
+            [it.weight_bytes, it.cache_bytes, it.scratch_bytes, it.total_bytes, it.budget_bytes, it.host_weight_bytes];
+        let layers = format!("{}-{}", it.layers.start, it.layers.end - 1);
+        [row![it.name, layers], sizes.map(|bytes| Size(bytes).to_string()).into(), row![it.rung]].concat()
+    });
+    terminal::table(
+        &["device", "layers", "weights", "KV cache", "scratch", "total", "budget", "in RAM", "import"],
+        rows,
+    )?;
+    out!("\n{} of weights stay in RAM", Size(plan.host_bytes))?;
+    for device in &plan.devices {
+        out!("{}", terminal::escape(&format!("{} is {}: {}", device.name, device.rung, device.reason)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! `vkinfer tune`
+
+use anyhow::Result;
+use vkinfer::{
+    ModelFile,
+    backend::{
+        Backend,
+        vulkan::{self, Trial},
+    },
+};
+
+use crate::{
+    args::{CacheName, DeviceArgs, ModelName},
+    terminal::{self, out},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelName,
+    /// How keys and values will be stored
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    cache_type: CacheName,
+    #[command(flatten)]
+    devices: DeviceArgs,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let file = ModelFile::open(args.model.source()?)?;
+    for gpu in vulkan::open(&args.devices.options())? {
+        out!("{}", terminal::escape(&gpu.capabilities().name))?;
+        let mut printed = Ok(());
+        gpu.tune(&file, args.cache_type.into(), |trial| {
+            if printed.is_ok() {
+                printed = out!("  {}", summary(&trial));
+            }
+        })?;
+        printed?;
+        match gpu.tuning_file() {
+            Some(path) => terminal::note(format_args!("stored in {}", path.display())),
+            None => tracing::warn!("nothing was stored, since there is no cache folder; set VKINFER_CACHE"),
+        }
+    }
+    Ok(())
+}
+
+fn summary(trial: &Trial) -> String {
+    let winner = &trial.candidates[trial.winner];
+    let seconds = winner.seconds.unwrap_or(f64::NAN);
+    let (gbps, gflops) = (trial.bytes as f64 / seconds / 1e9, trial.flops as f64 / seconds / 1e9);
+    let mut line = format!("{:40} {:36} {gbps:8.2} GB/s {gflops:9.1} GFLOP/s", trial.problem, winner.variant);
+    if let Some(default) = trial.candidates[0].seconds.filter(|_| trial.winner > 0) {
+        line += &format!("  {:.2}x the default", default / seconds);
+    }
+    for rejected in trial.candidates.iter().filter(|it| it.seconds.is_none()) {
+        line += &format!("\n    rejected, as it failed or was wrong: {}", rejected.variant);
+    }
+    line
+}
