@@ -52,6 +52,22 @@ void add_run(Tile tile, Unit units[ROWS], uint run, uint column) {
     }
 }
 
+// On a processor, scattered loads wait for one cache miss after another, while loads in order are
+// fetched ahead. So this reads a word of each of the tile's cache lines first. The result is zero,
+// but the compiler cannot know, and so keeps the loads.
+float prefetch(Tile tile) {
+    const uint SIDES = OPERATION == GATE ? 2 : 1, PAIR_BYTES = 2 / SIDES * ROW_BYTES, STRIDE = 16 * 64;
+    const uint first = tile.first_pair * PAIR_BYTES, end = min(first + TILE_PAIRS * PAIR_BYTES, tile.of.rows * ROW_BYTES);
+    uint bits = 0;
+    UNROLLED(side, SIDES) {
+        const uint start = OPERATION == GATE ? p.matrices[side].at : tile.of.at;
+        [[dont_unroll]] for (uint at = first; at + STRIDE <= end; at += STRIDE) {
+            UNROLLED(line, 16) bits ^= weight_words[tile.matrix + side].at[(start + at) / 4 + 16 * line];
+        }
+    }
+    return float(bits * (p.splits - 1));
+}
+
 void main() {
     const Tile tile = tile_of_workgroup();
     const uint first_pair = team() * PAIRS;
@@ -59,6 +75,8 @@ void main() {
         squares[token] = 0.0;
         UNROLLED(row, ROWS) sums[row][token] = 0.0;
     }
+
+    if (PREFETCH) sums[0][0] = prefetch(tile);
 
     [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) {
         Unit units[ROWS];

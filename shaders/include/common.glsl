@@ -23,6 +23,7 @@ layout(constant_id = 18) const uint SUBGROUP = 32;
 layout(constant_id = 19) const uint MATRIX_M = 16;
 layout(constant_id = 20) const uint MATRIX_N = 16;
 layout(constant_id = 21) const uint MATRIX_K = 16;
+layout(constant_id = 22) const bool PREFETCH = false;
 
 const uint WORKGROUP = gl_WorkGroupSize.x;
 

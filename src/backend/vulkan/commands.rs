@@ -1,7 +1,11 @@
 //! Command buffers, and the fence that tells when they are done.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ash::vk;
 
@@ -94,6 +98,23 @@ impl Commands {
             self.device.raw.queue_submit(*queue, &[info], fence).inspect_err(|_| {
                 let _ = self.device.raw.queue_wait_idle(*queue);
             })
+        }
+    }
+
+    /// Sleeps until `span` starts, and polls until it ends, or until the work is done. A thread that
+    /// sleeps through the end wakes tens of microseconds late.
+    pub fn poll(&self, span: Range<Instant>) {
+        let unfinished = |timeout: Duration| {
+            // SAFETY: the fence was submitted. `wait` reports any error.
+            unsafe {
+                self.device.raw.wait_for_fences(&[self.fence], true, timeout.as_nanos() as u64)
+                    == Err(vk::Result::TIMEOUT)
+            }
+        };
+        if self.in_flight && unfinished(span.start.saturating_duration_since(Instant::now())) {
+            while Instant::now() < span.end && unfinished(Duration::ZERO) {
+                std::thread::yield_now();
+            }
         }
     }
 

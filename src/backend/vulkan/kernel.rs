@@ -41,6 +41,7 @@ pub(super) enum Constant {
     MatrixM,
     MatrixN,
     MatrixK,
+    Prefetch,
 }
 
 /// A shader with its constants chosen: what becomes one pipeline.

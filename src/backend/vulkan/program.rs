@@ -1,7 +1,10 @@
 //! A compiled graph: commands that are recorded once and replayed for each step.
 #![allow(unsafe_code)]
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use ash::vk;
 
@@ -30,6 +33,9 @@ pub(super) struct Recording {
     costs: Vec<f64>,
     pace: Arc<Pace>,
     submitted: Instant,
+    last_run: Duration,
+    /// How long before and after its expected end the host polls for a run.
+    polling: Duration,
 }
 
 impl Recording {
@@ -82,6 +88,8 @@ impl Recording {
             costs: segments.iter().map(|segment| segment.cost).collect(),
             pace: backend.pace.clone(),
             submitted: Instant::now(),
+            last_run: Duration::ZERO,
+            polling: pipelines.device.physical.hardware.polling(),
         })
     }
 
@@ -101,8 +109,12 @@ impl Recording {
     }
 
     pub fn wait(&mut self) -> Result<()> {
+        let expected = |time| self.submitted + time;
+        self.commands
+            .poll(expected(self.last_run.saturating_sub(self.polling))..expected(self.last_run + self.polling));
         if self.commands.wait()? {
-            self.pace.observe(self.costs.iter().sum(), self.submitted.elapsed());
+            self.last_run = self.submitted.elapsed();
+            self.pace.observe(self.costs.iter().sum(), self.last_run);
             self.timestamps.iter().try_for_each(Timestamps::collect)?;
         }
         Ok(())

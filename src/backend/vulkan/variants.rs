@@ -1,6 +1,6 @@
 //! The shapes that kernels can take, and which to try first on each class of device.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +54,7 @@ pub(super) enum Variant {
         lanes: u32,
         pairs: u32,
         tokens: u32,
+        prefetch: bool,
     },
     Tiled(Tile),
     Integer(Tile),
@@ -123,7 +124,7 @@ impl fmt::Display for Problem {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&match *self {
-            Self::Vector { workgroup, lanes, pairs, tokens } => {
+            Self::Vector { workgroup, lanes, pairs, tokens, .. } => {
                 format!("matvec {}x{tokens}, {lanes} of {workgroup} lanes", 2 * pairs)
             }
             Self::Tiled(tile) => format!("tiled {}x{}", 2 * tile.tile_pairs, tile.tile_tokens),
@@ -191,6 +192,12 @@ impl Hardware {
         if self.class == Class::Software { 512 } else { 32_768 }
     }
 
+    /// How long around the expected end of a step the host polls for it. A software device starts
+    /// each dispatch sooner while no core is asleep.
+    pub fn polling(&self) -> Duration {
+        if self.class == Class::Software { Duration::from_millis(500) } else { Duration::from_micros(300) }
+    }
+
     /// A workgroup of whole subgroups, of about `size`.
     pub fn workgroup(&self, size: u32) -> u32 {
         size.min(self.max_workgroup).max(self.subgroup.unwrap_or(1))
@@ -215,6 +222,7 @@ impl Hardware {
             lanes,
             pairs,
             tokens,
+            prefetch: false,
         };
         let (half, quarter) = (lanes.div_ceil(2), lanes.div_ceil(4));
         vec![vector(64, lanes, pairs), vector(64, lanes, 3 - pairs), vector(128, half, pairs), vector(64, quarter, 1)]
@@ -222,11 +230,12 @@ impl Hardware {
 
     /// One lane a row, so that all lanes read the same inputs.
     fn lane_products(&self, tokens: usize) -> Vec<Variant> {
-        let vector = |pairs, tokens| Variant::Vector { workgroup: self.workgroup(8), lanes: 1, pairs, tokens };
+        let vector =
+            |pairs, tokens| Variant::Vector { workgroup: self.workgroup(8), lanes: 1, pairs, tokens, prefetch: true };
         match tokens.next_power_of_two() as u32 {
-            1 => vec![vector(1, 1), vector(2, 1)],
+            1 => vec![vector(4, 1), vector(2, 1)],
             few @ ..=8 => vec![vector(2, few), vector(1, few)],
-            _ => vec![vector(2, 16), vector(2, 8)],
+            _ => vec![vector(2, 8), vector(2, 16)],
         }
     }
 

@@ -168,8 +168,11 @@ impl Lowering<'_> {
         };
         let (kernel, [pairs, tokens], [tile_pairs, tile_tokens], split_depth) = match (variant, self.hardware.matrices)
         {
-            (Variant::Vector { workgroup, lanes, pairs, tokens }, _) => {
-                let kernel = Kernel::new("matvec", workgroup).with(Constant::Lanes, lanes).in_subgroups(subgroup);
+            (Variant::Vector { workgroup, lanes, pairs, tokens, prefetch }, _) => {
+                let kernel = Kernel::new("matvec", workgroup)
+                    .with(Constant::Lanes, lanes)
+                    .in_subgroups(subgroup)
+                    .with(Constant::Prefetch, prefetch);
                 (kernel, [pairs, tokens], [workgroup / lanes * pairs, tokens], None)
             }
             (Variant::Tiled(tile), _) => tiled("matmul", tile),

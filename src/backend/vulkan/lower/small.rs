@@ -95,9 +95,13 @@ impl Lowering<'_> {
         for round in 0.. {
             let last = candidates <= block;
             let to = if last { out.clone() } else { halves[round % 2].clone() };
-            let kernel = Kernel::new("top_k", workgroup as u32).with(Constant::Operation, round > 0);
+            let kernel = Kernel::new(if best == 1 { "top_1" } else { "top_k" }, workgroup as u32);
+            let kernel = kernel.with(Constant::Operation, round > 0);
             let parameters = parameters![self.tokens, candidates, block, best, survivors(candidates)];
-            let groups = self.tokens * candidates.div_ceil(workgroup);
+            let groups = match best {
+                1 => (self.tokens * survivors(candidates)).div_ceil(workgroup),
+                _ => self.tokens * candidates.div_ceil(workgroup),
+            };
             self.push(Dispatch::new(kernel, groups, parameters, vec![from], vec![to.clone()]));
             if last {
                 break;
