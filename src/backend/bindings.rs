@@ -153,7 +153,8 @@ impl Bindings {
         let (tokens, name, limit) = (self.tokens, &device.name, device.max_binding);
         let rows = |width: usize| tokens.saturating_mul(4 * width);
         let holds = |buffer: &Buffer, bytes| buffer.len() >= bytes && buffer.is_writable();
-        let bindable = |buffer: &Buffer, bytes| holds(buffer, bytes) && buffer.offset() % BUFFER_ALIGNMENT == 0;
+        let bindable =
+            |buffer: &Buffer, bytes| holds(buffer, bytes) && buffer.offset().is_multiple_of(BUFFER_ALIGNMENT);
         require!(tokens > 0, "a step needs at least one token");
         for node in graph.nodes() {
             require!(rows(node.width) <= limit, "{tokens} rows of {} exceed what {name} can bind", node.width);
@@ -182,7 +183,7 @@ impl Bindings {
                 Op::Embed { table } => vocabulary = Some(table.rows.min(vocabulary.unwrap_or(usize::MAX))),
                 Op::MatMul { .. } => {}
                 _ => {
-                    let aligned = self.weights[&weight.id][0].buffer.offset() % BUFFER_ALIGNMENT == 0;
+                    let aligned = self.weights[&weight.id][0].buffer.offset().is_multiple_of(BUFFER_ALIGNMENT);
                     require!(aligned, "vector {} must start at a multiple of {BUFFER_ALIGNMENT}", weight.id);
                 }
             }

@@ -29,14 +29,14 @@ pub(super) fn read(parts: Vec<Part>) -> Result<Index> {
     for (index, part) in parts.iter().enumerate() {
         let mut reader = Reader { part, bytes: part.reader(), offset: 0, list_entries: 0 };
         let (metadata, listed) = reader.header(index)?;
-        for tensor in listed {
-            insert_once(&mut tensors, tensor.name.clone(), tensor, &part.name)?;
-        }
         count = metadata.get("split.count")?.unwrap_or(1).max(count);
         let number: usize = metadata.get("split.no")?.unwrap_or(0);
         if let Some(other) = by_number.insert(number, metadata) {
             let problem = format!("this and {} are the same part; give each part of one model once", other.file);
             return Err(Error::invalid_model(&part.name, problem));
+        }
+        for tensor in listed {
+            insert_once(&mut tensors, tensor.name.clone(), tensor, &part.name)?;
         }
     }
     let missing = (0..count).find(|number| !by_number.contains_key(number));

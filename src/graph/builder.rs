@@ -127,7 +127,10 @@ impl Builder {
             Op::Rope { angles, head_size, .. } => {
                 let rotated = self.width(angles);
                 require!(
-                    head_size % 2 == 0 && rotated % 2 == 0 && rotated <= head_size && width % head_size == 0,
+                    head_size % 2 == 0
+                        && rotated.is_multiple_of(2)
+                        && rotated <= head_size
+                        && width.is_multiple_of(head_size),
                     "cannot rotate {rotated} dimensions in heads of {head_size}, in a width of {width}"
                 );
             }

@@ -95,7 +95,7 @@ impl Device {
         let alignment = alignment.ok_or_else(|| refused("it lacks VK_EXT_external_memory_host".into()))?;
         let (start, len) = (region.as_ptr().cast_mut().cast(), region.len());
         require!(
-            (region.as_ptr().addr() | len) % alignment == 0 && (1..=self.max_buffer()).contains(&len),
+            (region.as_ptr().addr() | len).is_multiple_of(alignment) && (1..=self.max_buffer()).contains(&len),
             "an import into {} must be aligned to {alignment} bytes, and at most {}",
             self.name,
             Size(self.max_buffer())

@@ -23,6 +23,8 @@ mod select;
 mod self_check;
 mod statistics;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod tune;
 mod tuning;

@@ -54,6 +54,12 @@ impl Default for Pace {
 }
 
 impl Pace {
+    /// So slow that even tiny work is cut.
+    #[cfg(test)]
+    pub fn crawling() -> Self {
+        Self(Mutex::new(1e6))
+    }
+
     /// The most that one submission may cost.
     pub fn budget(&self) -> f64 {
         *self.0.lock() * SUBMISSION.as_secs_f64()
@@ -64,7 +70,7 @@ impl Pace {
     pub fn observe(&self, cost: f64, elapsed: Duration) {
         let mut pace = self.0.lock();
         if elapsed > SUBMISSION || cost > *pace * SUBMISSION.as_secs_f64() {
-            *pace = (cost / elapsed.as_secs_f64()).min(*pace * 4.0).max(1e9);
+            *pace = (cost / elapsed.as_secs_f64()).max(1e9).min(*pace * 4.0);
         }
     }
 }

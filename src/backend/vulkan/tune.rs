@@ -102,7 +102,7 @@ impl VulkanBackend {
         Ok(problems)
     }
 
-    fn trial(&self, problem: Problem) -> Result<(Trial, Variant)> {
+    pub(super) fn trial(&self, problem: Problem) -> Result<(Trial, Variant)> {
         let _span = tracing::info_span!("tune", %problem).entered();
         let Workload { case, data, expected, repeats, bytes, flops } = self.workload(problem)?;
         let fixture = Fixture::new(self, &case, &data)?;

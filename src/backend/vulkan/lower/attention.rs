@@ -56,7 +56,7 @@ impl Lowering<'_> {
                 let teams = workgroup / lanes;
                 let wanted = self.hardware.busy_invocations() / (blocks(queries) * lanes as usize);
                 let room = self.layout.partials.len().saturating_sub(BUFFER_ALIGNMENT) / (rows * (4 * heads.size + 8));
-                let splits = wanted.min(MAX_SPLITS).max(1).next_multiple_of(teams as usize).min(room);
+                let splits = wanted.clamp(1, MAX_SPLITS).next_multiple_of(teams as usize).min(room);
                 let splits = if split { splits.max(1) } else { 1 };
                 let kernel = Kernel::new("attention", workgroup)
                     .in_subgroups(self.hardware.subgroup)

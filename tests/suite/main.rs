@@ -1,0 +1,16 @@
+//! The integration tests, as one program. `./dev test` gives them three software devices and the
+//! validation layer; without those they fail.
+
+mod bad_files;
+mod command_line;
+mod default_model;
+mod faults;
+mod formats;
+mod hub;
+mod kernels;
+mod models;
+mod planner;
+mod sessions;
+mod sharing;
+mod sources;
+mod support;

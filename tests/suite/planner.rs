@@ -1,0 +1,141 @@
+//! What goes where, on pretended cards.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+use vkinfer::{Error, LoadOptions, ModelFile, Plan, Source, backend::cpu::CpuBackend};
+
+use crate::support::{
+    assert_close, assert_mentions,
+    devices::{Altered, Gpus},
+    logits, options,
+    tiny::Tiny,
+    tokens,
+};
+
+const KIB: usize = 1024;
+/// Of the usual tiny model: Q8_0 matrices and F32 vectors.
+const LAYER: usize = (2 * 512 + 2 * 128 + 3 * 512) * 256 / 32 * 34 + 2 * 1024;
+const TABLE: usize = 301 * 256 / 32 * 34;
+/// Keys and values of 128 halves, in 3 layers.
+const POSITION: usize = 3 * 2 * 256;
+
+fn cards(memories: &[usize]) -> Vec<Arc<Altered>> {
+    let card = |&memory| {
+        Altered::new(Arc::new(CpuBackend::new()), |it| (it.memory, it.capabilities.unified_memory) = (memory, false))
+    };
+    memories.iter().map(card).collect()
+}
+
+fn file() -> ModelFile {
+    ModelFile::open(Source::memory(Tiny::usual().gguf().bytes())).unwrap()
+}
+
+fn automatic(devices: &[Arc<Altered>]) -> LoadOptions {
+    let mut options = options(devices);
+    (options.tensor_split, options.context) = (None, None);
+    options
+}
+
+fn plan(memories: &[usize], choose: impl FnOnce(&mut LoadOptions)) -> Result<Plan, Error> {
+    let mut options = automatic(&cards(memories));
+    choose(&mut options);
+    file().plan(&options)
+}
+
+fn layers(plan: &Plan) -> Vec<(usize, usize)> {
+    plan.devices.iter().map(|it| (it.device, it.layers.len())).collect()
+}
+
+#[test]
+fn a_model_stays_on_the_first_card_that_holds_it() {
+    let plan = plan(&[1024 * KIB, 64 << 20, 64 << 20], |_| {}).unwrap();
+    assert_eq!((layers(&plan), plan.host_bytes, plan.context), (vec![(1, 3)], 0, 8192));
+}
+
+#[test]
+fn the_default_context_is_what_fits() {
+    let plan = plan(&[3 * LAYER + TABLE + 4 * KIB + 5200 * POSITION + 512 * KIB], |_| {}).unwrap();
+    assert_eq!((plan.context, plan.host_bytes), (5120, 0));
+}
+
+#[test]
+fn a_model_too_large_for_one_card_is_shared_by_capacity() {
+    let plan = plan(&[1000 * KIB, 1900 * KIB], |it| it.context = Some(64)).unwrap();
+    assert_eq!((layers(&plan), plan.host_bytes), (vec![(0, 1), (1, 2)], 0));
+}
+
+#[test]
+fn what_the_cards_cannot_hold_stays_in_ram() {
+    let plan = plan(&[500 * KIB, 1000 * KIB], |it| it.context = Some(64)).unwrap();
+    assert!(plan.host_bytes > LAYER);
+    assert!(
+        plan.devices.iter().all(|it| (it.budget_bytes * 9 / 10..=it.budget_bytes).contains(&it.total_bytes)),
+        "{plan:#?}"
+    );
+}
+
+#[test]
+fn an_integrated_gpu_takes_only_what_the_card_cannot() {
+    for (memory, expected) in [(64 << 20, vec![(1, 3)]), (1900 * KIB, vec![(0, 1), (1, 2)])] {
+        let mut devices = cards(&[memory]);
+        devices.insert(0, Altered::new(Arc::new(CpuBackend::new()), |_| {}));
+        let mut options = automatic(&devices);
+        options.context = Some(64);
+        assert_eq!(layers(&file().plan(&options).unwrap()), expected);
+    }
+}
+
+#[test]
+fn shares_layer_counts_and_budgets_are_obeyed() {
+    let large = [64 << 20; 3];
+    assert_eq!(layers(&plan(&large, |it| it.tensor_split = Some(vec![1.0, 0.0, 2.0])).unwrap()), [(0, 1), (2, 2)]);
+    for (kept, on_host) in [(0, 3 * (LAYER - 2 * KIB) + TABLE), (2, LAYER - 2 * KIB), (3, 0), (99, 0)] {
+        assert_eq!(plan(&large, |it| it.gpu_layers = Some(kept)).unwrap().host_bytes, on_host, "{kept}");
+    }
+    let capped =
+        plan(&large[..2], |it| (it.vram_budget, it.context) = (vec![1000 * KIB, 1900 * KIB], Some(64))).unwrap();
+    assert_eq!(layers(&capped), [(0, 1), (1, 2)]);
+}
+
+#[test]
+fn what_cannot_fit_fails_before_any_upload_with_numbers_and_flags() {
+    type Choice = fn(&mut LoadOptions);
+    let cases: [(Choice, &[&str]); 5] = [
+        (|it| it.gpu_layers = Some(99), &["CPU needs", "has 1.0 MiB", "--n-gpu-layers"]),
+        (|it| it.context = Some(8192), &["8192 positions 12.0 MiB", "--ctx-size"]),
+        (|it| it.host_budget = Some(100 * KIB), &["100 KiB", "--host-budget"]),
+        (|it| it.tensor_split = Some(vec![1.0; 2]), &["--tensor-split has 2 shares for 1"]),
+        (|it| it.vram_budget = vec![1, 2], &["--vram-budget has 2 sizes for 1"]),
+    ];
+    for (choose, expected) in cases {
+        let devices = cards(&[1024 * KIB]);
+        let mut options = automatic(&devices);
+        choose(&mut options);
+        assert_mentions(file().load(&options).unwrap_err(), expected);
+        assert_eq!(devices[0].allocated.load(Relaxed), 0);
+    }
+}
+
+#[test]
+fn the_plan_counts_every_byte_that_a_vulkan_device_allocates() {
+    let gpus = Gpus::open(2);
+    let devices = gpus.altered(|_, _| {});
+    let model = file().load(&options(&devices)).unwrap();
+    logits(&model, &tokens(10));
+    for (planned, device) in model.plan().devices.iter().zip(&devices) {
+        assert_eq!(planned.weight_bytes + planned.cache_bytes + planned.scratch_bytes, device.allocated.load(Relaxed));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_cards_run_the_model_within_their_budgets(memories in vec(450 * KIB..4000 * KIB, 1..5)) {
+        let devices = cards(&memories);
+        let model = file().load(&automatic(&devices)).unwrap();
+        assert_close(&logits(&model, &tokens(3)), &Tiny::usual().logits(&tokens(3)));
+        prop_assert!(devices.iter().all(|it| it.allocated.load(Relaxed) <= it.memory));
+    }
+}

@@ -1,0 +1,185 @@
+//! Devices under validation, and devices that are made to misbehave.
+
+use std::{
+    ops::{Deref, Range},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use vkinfer::{
+    Error, HostRegion, Result,
+    backend::{
+        Backend, Bindings, Buffer, Capabilities, Pending, Program, Transfer,
+        vulkan::{self, Validation, VulkanBackend, VulkanOptions},
+    },
+    graph::Graph,
+};
+
+/// Fails the test when it is dropped, if the validation layer has said anything.
+pub struct Validated(Validation);
+
+impl Validated {
+    pub fn new() -> Self {
+        Self(Validation::default())
+    }
+
+    pub fn options(&self, devices: &str) -> VulkanOptions {
+        let mut options = VulkanOptions::default();
+        (options.devices, options.validation, options.cache_folder) =
+            (Some(devices.into()), Some(self.0.clone()), None);
+        options
+    }
+}
+
+impl Drop for Validated {
+    fn drop(&mut self) {
+        let messages = self.0.take_messages();
+        assert!(messages.is_empty() || std::thread::panicking(), "validation: {messages:#?}");
+    }
+}
+
+/// The devices go first, so that the layer's report of leaks is heard too.
+pub struct Gpus {
+    list: Vec<Arc<VulkanBackend>>,
+    _validated: Validated,
+}
+
+impl Gpus {
+    pub fn open(count: usize) -> Self {
+        let validated = Validated::new();
+        let list = vulkan::open(&validated.options(&"0,1,2"[..2 * count - 1])).expect("run the tests with ./dev test");
+        Self { list, _validated: validated }
+    }
+
+    pub fn altered(&self, alter: impl Fn(usize, &mut Altered)) -> Vec<Arc<Altered>> {
+        self.list.iter().enumerate().map(|(index, gpu)| Altered::new(gpu.clone(), |it| alter(index, it))).collect()
+    }
+}
+
+impl Deref for Gpus {
+    type Target = [Arc<VulkanBackend>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.list
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Imports {
+    Anything,
+    /// Like RADV, it refuses file mappings.
+    Writable,
+    /// It passes a probe, and refuses more than this many bytes.
+    UpTo(usize),
+    /// It reports success, and imports other memory.
+    Lies,
+    Nothing,
+}
+
+/// A device with other limits and habits, which keeps a log.
+pub struct Altered {
+    inner: Arc<dyn Backend>,
+    pub capabilities: Capabilities,
+    pub memory: usize,
+    pub imports: Imports,
+    /// The allocation, import, copy or compilation that fails, counting from one.
+    pub failing_call: usize,
+    pub calls: AtomicUsize,
+    pub allocated: AtomicUsize,
+    pub host_allocated: AtomicUsize,
+    pub copied: AtomicUsize,
+    pub compiled: AtomicUsize,
+    /// Addresses.
+    pub imported: Mutex<Vec<Range<usize>>>,
+}
+
+impl Altered {
+    pub fn new(inner: Arc<dyn Backend>, alter: impl FnOnce(&mut Self)) -> Arc<Self> {
+        let (calls, allocated, host_allocated, copied, compiled, imported) = Default::default();
+        let (capabilities, memory, imports) = (inner.capabilities().clone(), 1 << 30, Imports::Anything);
+        let mut it = Self {
+            inner,
+            capabilities,
+            memory,
+            imports,
+            failing_call: 0,
+            calls,
+            allocated,
+            host_allocated,
+            copied,
+            compiled,
+            imported,
+        };
+        alter(&mut it);
+        if it.imports == Imports::Nothing {
+            it.capabilities.import_alignment = None;
+        }
+        Arc::new(it)
+    }
+
+    fn call(&self) -> Result<()> {
+        match self.calls.fetch_add(1, Relaxed) + 1 == self.failing_call {
+            true => Err(Error::out_of_device_memory(&self.capabilities.name, "failing on purpose")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Backend for Altered {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn free_memory(&self) -> usize {
+        self.memory
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        assert!(bytes <= self.capabilities.max_buffer);
+        self.call()?;
+        self.allocated.fetch_add(bytes, Relaxed);
+        self.inner.allocate(bytes)
+    }
+
+    fn allocate_host(&self, bytes: usize) -> Result<Buffer> {
+        self.call()?;
+        self.host_allocated.fetch_add(bytes, Relaxed);
+        self.inner.allocate_host(bytes)
+    }
+
+    fn import(&self, region: &HostRegion) -> Result<Buffer> {
+        self.call()?;
+        let (start, len) = (region.as_ptr().addr(), region.len());
+        match self.imports {
+            Imports::Anything => {}
+            Imports::Writable if region.is_writable() => {}
+            Imports::UpTo(limit) if len <= limit => {}
+            Imports::Lies => return self.inner.import(&HostRegion::allocate(len, 1)?),
+            _ => return Err(Error::import_refused(&self.capabilities.name, "not this kind")),
+        }
+        assert!(
+            (start | len) % self.capabilities.import_alignment.unwrap() == 0 && len <= self.capabilities.max_buffer
+        );
+        self.imported.lock().unwrap().push(start..start + len);
+        self.inner.import(region)
+    }
+
+    fn copy(&self, transfers: &[Transfer]) -> Result<Box<dyn Pending>> {
+        self.call()?;
+        self.copied.fetch_add(transfers.iter().map(|it| it.from.len()).sum(), Relaxed);
+        self.inner.copy(transfers)
+    }
+
+    fn scratch_bytes(&self, graph: &Graph, tokens: usize) -> usize {
+        self.inner.scratch_bytes(graph, tokens)
+    }
+
+    fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
+        assert!(bindings.weights.values().flatten().all(|shard| shard.buffer.len() <= self.capabilities.max_binding));
+        self.call()?;
+        self.compiled.fetch_add(1, Relaxed);
+        self.inner.compile(graph, bindings)
+    }
+}
