@@ -6,7 +6,7 @@
 PARAMETERS(uint tokens; uint pairs;);
 INPUT(0, float, turns_per_position);
 STEP_INPUT(2);
-OUTPUTS(vec2, results);
+OUTPUT(0, vec2, results);
 
 void main() {
     const uint token = THREAD_INDEX / p.pairs, pair = THREAD_INDEX % p.pairs;
@@ -16,5 +16,5 @@ void main() {
     // Vulkan promises an accurate sine only from -pi to pi, so whole turns are taken out first.
     const float turns = float(step_.position + token) * frequency;
     const float angle = (turns - roundEven(turns)) * 6.283185307179586;
-    results[0].at[THREAD_INDEX] = vec2(cos(angle), sin(angle));
+    results[THREAD_INDEX] = vec2(cos(angle), sin(angle));
 }

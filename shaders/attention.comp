@@ -9,7 +9,7 @@
 #include "include/attention.glsl"
 #include "include/splits.glsl"
 
-OUTPUTS(vec2, statistics);
+OUTPUT(1, vec2, statistics);
 
 const uint OWN = CEIL_DIV(EIGHTS, LANES);
 
@@ -89,8 +89,8 @@ void main() {
         const uint row = split * p.tokens * KEY_HEADS * GROUP + query_row(key_head, first_query + query);
         const float factor = SPLIT ? 1.0 : 1.0 / totals[query];
         UNROLLED(i, OWN) UNROLLED(side, 2) if (owns(i)) {
-            results[0].at[(row * EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;
+            results[(row * EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;
         }
-        if (SPLIT && lane() == 0) statistics[1].at[row] = vec2(peaks[query], totals[query]);
+        if (SPLIT && lane() == 0) statistics[row] = vec2(peaks[query], totals[query]);
     }
 }

@@ -7,14 +7,15 @@
 #include "include/attention.glsl"
 
 // Rows are padded against bank conflicts.
-const uint STRIDE = EIGHTS + 1, SCORE_STRIDE = DEPTH + 4, WEIGHT_STRIDE = DEPTH / 8 + 1;
+const uint STRIDE = EIGHTS + 1, SCORE_STRIDE = DEPTH / 4 + 1, WEIGHT_STRIDE = DEPTH / 8 + 1;
 const uint OWN_KEYS = DEPTH / LANES;
+const uint TILE_SIZE = DEPTH * EIGHTS + (DEPTH > HEAD_SIZE ? DEPTH : HEAD_SIZE);
 
-shared uvec4 tile[DEPTH * STRIDE];          // queries at first, and then keys and values in turn
-shared float floats[TEAMS * SCORE_STRIDE];  // scores, factors and results in turn
+shared uvec4 queries[TEAMS * STRIDE];       // in registers they would spill
+shared uvec4 tile[TILE_SIZE];               // keys and values in turn
+shared vec4 floats[TEAMS * SCORE_STRIDE];   // scores, factors and results in turn
 shared uvec4 weights[TEAMS * WEIGHT_STRIDE];
 
-Left queries[HEAD_SIZE / MATRIX_K];
 Sums sums[HEAD_SIZE / MATRIX_N];
 
 uint subgroup_floats() {
@@ -29,54 +30,70 @@ uvec4 pack_eight(mat2x4 eight) {
     return uvec4(pack_halves(eight[0]), pack_halves(eight[1]));
 }
 
-void load_queries(uint key_head, uint first_query) {
-    UNROLLED(batch, CEIL_DIV(TEAMS, DEPTH)) {
-        barrier();
-        SHARE_OUT(DEPTH * EIGHTS) {
-            const uint row = ITEM / EIGHTS, eight = ITEM % EIGHTS;
-            const uint at = (query_row(key_head, first_query + batch * DEPTH + row) * EIGHTS + eight) * 2;
-            tile[row * STRIDE + eight] = pack_eight(mat2x4(q[at], q[at + 1]));
-        }
-        barrier();
-        const uint row = gl_SubgroupID * MATRIX_M;
-        if (row / DEPTH == batch) UNROLLED(i, HEAD_SIZE / MATRIX_K) {
-            coopMatLoad(queries[i], tile, row % DEPTH * STRIDE + i * MATRIX_K / 8, STRIDE, ROW_MAJOR);
-        }
+void stage_queries(uint key_head, uint first_query) {
+    SHARE_OUT(TEAMS * EIGHTS) {
+        const uint row = ITEM / EIGHTS, eight = ITEM % EIGHTS;
+        const uint at = (query_row(key_head, first_query + row) * EIGHTS + eight) * 2;
+        queries[row * STRIDE + eight] = pack_eight(mat2x4(q[at], q[at + 1]));
     }
 }
 
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
-void stage(uint which, uint key_head, uint first_key, uint last) {
+uvec4 read_halves(uint which, uint key, uint last, uint key_head, uint eight) {
+    if (BYTE_CACHE) return pack_eight(read_cache(which, min(key, last), key_head, eight));
+    const uint at = min(key, last) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
+    return which == KEYS ? key_halves[at] : value_halves[at];
+}
+
+void stage_keys(uint key_head, uint first_key, uint last) {
     barrier();
     SHARE_OUT(DEPTH * EIGHTS) {
-        const uint key = ITEM / EIGHTS, eight = ITEM % EIGHTS, position = min(first_key + key, last);
-        const uint at = position * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
-        if (BYTE_CACHE) tile[key * STRIDE + eight] = pack_eight(read_cache(which, position, key_head, eight));
-        else tile[key * STRIDE + eight] = which == KEYS ? key_halves[at] : value_halves[at];
+        const uint key = ITEM / EIGHTS, eight = ITEM % EIGHTS;
+        tile[key * STRIDE + eight] = read_halves(KEYS, first_key + key, last, key_head, eight);
+    }
+    barrier();
+}
+
+// Transposed, a row for each dimension: otherwise AMD's matrices load one half at a time.
+void stage_values(uint key_head, uint first_key, uint last) {
+    barrier();
+    SHARE_OUT(DEPTH / 2 * EIGHTS) {
+        const uint pair = ITEM % (DEPTH / 2), eight = ITEM / (DEPTH / 2);
+        const uvec4 even = read_halves(VALUES, first_key + 2 * pair, last, key_head, eight);
+        const uvec4 odd = read_halves(VALUES, first_key + 2 * pair + 1, last, key_head, eight);
+        const uvec4 low = even & 0xffffu | odd << 16, high = even >> 16 | odd & 0xffff0000u;
+        UNROLLED(i, 8) tile[(8 * eight + i) * WEIGHT_STRIDE + pair / 4][pair % 4] = (i % 2 == 0 ? low : high)[i / 2];
     }
     barrier();
 }
 
 void score() {
-    UNROLLED(block, DEPTH / MATRIX_N) {
-        Sums scores = Sums(0.0);
-        UNROLLED(i, HEAD_SIZE / MATRIX_K) {
+    Sums scores[DEPTH / MATRIX_N];
+    UNROLLED(block, DEPTH / MATRIX_N) scores[block] = Sums(0.0);
+    [[dont_unroll]] for (uint eight = 0; eight < EIGHTS; eight += MATRIX_K / 8) {
+        Left own;
+        coopMatLoad(own, queries, gl_SubgroupID * MATRIX_M * STRIDE + eight, STRIDE, ROW_MAJOR);
+        UNROLLED(block, DEPTH / MATRIX_N) {
             Right keys;
-            coopMatLoad(keys, tile, block * MATRIX_N * STRIDE + i * MATRIX_K / 8, STRIDE, COLUMN_MAJOR);
-            scores = coopMatMulAdd(queries[i], keys, scores);
+            coopMatLoad(keys, tile, block * MATRIX_N * STRIDE + eight, STRIDE, COLUMN_MAJOR);
+            scores[block] = coopMatMulAdd(own, keys, scores[block]);
         }
-        coopMatStore(scores, floats, subgroup_floats() + block * MATRIX_N, SCORE_STRIDE, ROW_MAJOR);
+    }
+    UNROLLED(block, DEPTH / MATRIX_N) {
+        coopMatStore(scores[block], floats, subgroup_floats() + block * MATRIX_N / 4, SCORE_STRIDE, ROW_MAJOR);
     }
     subgroup_barrier();
 }
 
 // Turns this lane's scores into weights. Returns the factor by which earlier sums shrink.
 float soften(uint first_key, uint position, inout float peak, inout float total) {
-    float scores[OWN_KEYS], new_peak = peak;
-    UNROLLED(i, OWN_KEYS) {
-        const uint key = lane() * OWN_KEYS + i;
-        scores[i] = first_key + key <= position ? floats[team_floats() + key] * p.scale : MASKED;
-        new_peak = max(new_peak, scores[i]);
+    const int visible = int(position + 1 - first_key - lane() * OWN_KEYS);
+    vec4 scores[OWN_KEYS / 4];
+    float new_peak = peak;
+    UNROLLED(i, OWN_KEYS / 4) {
+        const vec4 raw = floats[team_floats() + lane() * (OWN_KEYS / 4) + i] * p.scale;
+        scores[i] = mix(vec4(MASKED), raw, lessThan(ivec4(0, 1, 2, 3) + int(4 * i), ivec4(visible)));
+        new_peak = max(new_peak, largest(scores[i]));
     }
     new_peak = team_max(new_peak);
     const float decay = exp2(peak - new_peak);
@@ -84,11 +101,8 @@ float soften(uint first_key, uint position, inout float peak, inout float total)
     total *= decay;
     const uint row = gl_SubgroupID * MATRIX_M + gl_SubgroupInvocationID / LANES;
     UNROLLED(eight, OWN_KEYS / 8) {
-        mat2x4 softened;
-        UNROLLED(i, 8) {
-            softened[i / 4][i % 4] = exp2(scores[8 * eight + i] - peak);
-            total += softened[i / 4][i % 4];
-        }
+        const mat2x4 softened = mat2x4(exp2(scores[2 * eight] - peak), exp2(scores[2 * eight + 1] - peak));
+        total += dot(softened[0] + softened[1], vec4(1.0));
         weights[row * WEIGHT_STRIDE + lane() * OWN_KEYS / 8 + eight] = pack_eight(softened);
     }
     return decay;
@@ -97,7 +111,7 @@ float soften(uint first_key, uint position, inout float peak, inout float total)
 // Only the driver knows which invocation holds which sum, so the factors become a matrix too.
 void scale_rows(float factor) {
     subgroup_barrier();
-    UNROLLED(i, MATRIX_N / LANES) floats[team_floats() + lane() + i * LANES] = factor;
+    for (uint quad = lane(); quad < MATRIX_N / 4; quad += LANES) floats[team_floats() + quad] = vec4(factor);
     subgroup_barrier();
     Sums factors;
     coopMatLoad(factors, floats, subgroup_floats(), SCORE_STRIDE, ROW_MAJOR);
@@ -105,13 +119,13 @@ void scale_rows(float factor) {
 }
 
 void add_values() {
-    UNROLLED(block, DEPTH / MATRIX_K) {
+    [[dont_unroll]] for (uint block = 0; block < DEPTH / MATRIX_K; block++) {
         Left left;
         const uint at = gl_SubgroupID * MATRIX_M * WEIGHT_STRIDE + block * MATRIX_K / 8;
         coopMatLoad(left, weights, at, WEIGHT_STRIDE, ROW_MAJOR);
         UNROLLED(i, HEAD_SIZE / MATRIX_N) {
             Right values;
-            coopMatLoad(values, tile, block * MATRIX_K * STRIDE + i * MATRIX_N / 8, STRIDE, ROW_MAJOR);
+            coopMatLoad(values, tile, i * MATRIX_N * WEIGHT_STRIDE + block * MATRIX_K / 8, WEIGHT_STRIDE, COLUMN_MAJOR);
             sums[i] = coopMatMulAdd(left, values, sums[i]);
         }
     }
@@ -121,15 +135,15 @@ void main() {
     const uint key_head = GROUP_INDEX % KEY_HEADS, first_query = GROUP_INDEX / KEY_HEADS * TEAMS;
     const uint query = first_query + gl_SubgroupID * MATRIX_M + gl_SubgroupInvocationID / LANES;
     const uint last = query_position(first_query + TEAMS - 1);
-    load_queries(key_head, first_query);
+    stage_queries(key_head, first_query);
     UNROLLED(i, HEAD_SIZE / MATRIX_N) sums[i] = Sums(0.0);
 
     float peak = MASKED, total = 0.0;
     [[dont_unroll]] for (uint key = 0; key <= last; key += DEPTH) {
-        stage(KEYS, key_head, key, last);
+        stage_keys(key_head, key, last);
         score();
         scale_rows(soften(key, query_position(query), peak, total));
-        stage(VALUES, key_head, key, last);
+        stage_values(key_head, key, last);
         add_values();
     }
 
@@ -139,8 +153,7 @@ void main() {
         coopMatStore(sums[i], floats, subgroup_floats(), SCORE_STRIDE, ROW_MAJOR);
         subgroup_barrier();
         if (is_query(query)) for (uint quad = lane(); quad < MATRIX_N / 4; quad += LANES) {
-            const uint from = team_floats() + 4 * quad, to = (query_row(key_head, query) * HEAD_SIZE + i * MATRIX_N) / 4;
-            results[0].at[to + quad] = factor * vec4(floats[from], floats[from + 1], floats[from + 2], floats[from + 3]);
+            results[(query_row(key_head, query) * HEAD_SIZE + i * MATRIX_N) / 4 + quad] = factor * floats[team_floats() + quad];
         }
     }
 }

@@ -6,7 +6,7 @@ const uint READ = 0, MULTIPLY = 1;
 
 PARAMETERS(uint rounds;);
 INPUT(0, uvec4, data);
-OUTPUTS(uint, results);
+OUTPUT(0, uint, results);
 
 void main() {
     uvec4 bits = uvec4(0);
@@ -21,5 +21,5 @@ void main() {
         bits = floatBitsToUint(sums[0] + sums[1] + sums[2] + sums[3]);
     }
     // Almost never true, but the compiler cannot know.
-    if ((bits.x ^ bits.y) + (bits.z ^ bits.w) == 0x9e3779b9u) results[0].at[0] = bits.x;
+    if ((bits.x ^ bits.y) + (bits.z ^ bits.w) == 0x9e3779b9u) results[0] = bits.x;
 }

@@ -5,7 +5,7 @@
 
 PARAMETERS(uint tokens; uint at; uint first_row; uint rows;);
 STEP_INPUT(0);
-OUTPUTS(vec4, results);
+OUTPUT(0, vec4, results);
 
 void main() {
     const uint token = THREAD_INDEX / UNITS, unit = THREAD_INDEX % UNITS;
@@ -15,6 +15,6 @@ void main() {
     const Unit loaded = load_unit(0, p.at + row * ROW_BYTES, unit);
     UNROLLED(run, 2) UNROLLED(quad, 4) {
         const uint column = run_column(unit, run) + 4 * quad;
-        if (!past_row_end(column)) results[0].at[(token * COLUMNS + column) / 4] = unit_weights(loaded, run, quad);
+        if (!past_row_end(column)) results[(token * COLUMNS + column) / 4] = unit_weights(loaded, run, quad);
     }
 }

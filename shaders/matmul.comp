@@ -26,7 +26,7 @@ void stage(Tile tile, uint unit) {
 void main() {
     const Tile tile = tile_of_workgroup();
     const uvec2 units = units_of(tile);
-    clear_sums();
+    start_sums(tile);
     [[dont_unroll]] for (uint unit = units.x; unit < units.y; unit++) {
         stage(tile, unit);
         barrier();

@@ -9,11 +9,13 @@ INPUT(0, uvec4, x_halves);
 INPUT(1, float, x_scales);
 
 const uint STRIDE = 5;  // a unit, and padding against bank conflicts
-const uint ROW_BLOCKS = 2 * PAIRS / MATRIX_M, TOKEN_BLOCKS = TOKENS / MATRIX_N;
+const uint ROW_BLOCKS = 2 * PAIRS / MATRIX_M, TOKEN_BLOCKS = TOKENS / MATRIX_N, BLOCKS = ROW_BLOCKS * TOKEN_BLOCKS;
 
 shared uvec4 tile_weights[2 * TILE_PAIRS * STRIDE];
 shared uvec4 tile_inputs[TILE_TOKENS * STRIDE];
 shared float finished[SUBGROUP_COUNT * MATRIX_M * MATRIX_N];
+
+Sums sums[BLOCKS];
 
 void stage(Tile tile, uint unit) {
     SHARE_OUT(2 * TILE_PAIRS) {
@@ -32,15 +34,20 @@ void stage(Tile tile, uint unit) {
     }
 }
 
-// Only the driver knows which invocation holds which sum, so they go through shared memory.
-void finish_block(Tile tile, Sums block, uint first_pair, uint first_token) {
+// Only the driver knows which invocation holds which sum, so they go through shared memory. The
+// block is picked by constant indices: a computed one would put all the sums in scratch memory.
+void finish_block(Tile tile, uint block, uint first_pair, uint first_token) {
     const uint own = gl_SubgroupID * MATRIX_M * MATRIX_N;
-    coopMatStore(block, finished, own, MATRIX_M, COLUMN_MAJOR);
+    UNROLLED(i, BLOCKS) if (i == block) coopMatStore(sums[i], finished, own, MATRIX_M, COLUMN_MAJOR);
     subgroup_barrier();
-    [[dont_unroll]] for (uint i = gl_SubgroupInvocationID; i < MATRIX_M * MATRIX_N / 2; i += SUBGROUP) {
+    first_pair += block / TOKEN_BLOCKS * (MATRIX_M / 2);
+    first_token += block % TOKEN_BLOCKS * MATRIX_N;
+    UNROLLED(round_, CEIL_DIV(MATRIX_M * MATRIX_N / 2, SUBGROUP)) {
+        const uint i = round_ * SUBGROUP + gl_SubgroupInvocationID;
         const uint pair = first_pair + i % (MATRIX_M / 2), token = first_token + i / (MATRIX_M / 2);
+        if (i >= MATRIX_M * MATRIX_N / 2) continue;
         const vec2 both = vec2(finished[own + 2 * i], finished[own + 2 * i + 1]);
-        finish(tile, pair, token, both * x_scales[input_token(tile, token)]);
+        finish(tile, pair, token, both * x_scales[input_token(tile, token)] + residual_of(tile, pair, token));
     }
     subgroup_barrier();
 }
@@ -50,9 +57,7 @@ void main() {
     const uvec2 units = units_of(tile);
     const uint first_pair = gl_SubgroupID % (TILE_PAIRS / PAIRS) * PAIRS;
     const uint first_token = gl_SubgroupID / (TILE_PAIRS / PAIRS) * TOKENS;
-
-    Sums sums[ROW_BLOCKS][TOKEN_BLOCKS];
-    UNROLLED(row, ROW_BLOCKS) UNROLLED(token, TOKEN_BLOCKS) sums[row][token] = Sums(0.0);
+    UNROLLED(block, BLOCKS) sums[block] = Sums(0.0);
 
     [[dont_unroll]] for (uint unit = units.x; unit < units.y; unit++) {
         stage(tile, unit);
@@ -66,13 +71,14 @@ void main() {
             UNROLLED(row, ROW_BLOCKS) {
                 Left weights;
                 coopMatLoad(weights, tile_weights, (2 * first_pair + row * MATRIX_M) * STRIDE + eight, STRIDE, ROW_MAJOR);
-                UNROLLED(token, TOKEN_BLOCKS) sums[row][token] = coopMatMulAdd(weights, inputs[token], sums[row][token]);
+                UNROLLED(token, TOKEN_BLOCKS) {
+                    const uint block = row * TOKEN_BLOCKS + token;
+                    sums[block] = coopMatMulAdd(weights, inputs[token], sums[block]);
+                }
             }
         }
         barrier();
     }
 
-    UNROLLED(row, ROW_BLOCKS) UNROLLED(token, TOKEN_BLOCKS) {
-        finish_block(tile, sums[row][token], first_pair + row * MATRIX_M / 2, first_token + token * MATRIX_N);
-    }
+    [[dont_unroll]] for (uint block = 0; block < BLOCKS; block++) finish_block(tile, block, first_pair, first_token);
 }

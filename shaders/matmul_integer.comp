@@ -55,7 +55,7 @@ void add_run(uint run) {
 void main() {
     const Tile tile = tile_of_workgroup();
     const uvec2 units = units_of(tile);
-    clear_sums();
+    start_sums(tile);
     [[dont_unroll]] for (uint unit = units.x; unit < units.y; unit += DEPTH) {
         stage(tile, unit);
         barrier();

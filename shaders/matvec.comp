@@ -84,11 +84,18 @@ void main() {
         UNROLLED(run, 2) add_run(tile, units, run, run_column(unit, run));
     }
 
+    // Every lane learns every sum, so each finishes a different pair, and they wait for memory together.
+    vec2 own[CEIL_DIV(PAIRS * TOKENS, LANES)];
     UNROLLED(token, TOKENS) {
         const float factor = NORMED ? inversesqrt(team_sum(squares[token]) / float(COLUMNS) + p.epsilon) : 1.0;
         UNROLLED(pair, PAIRS) {
-            const vec2 both = vec2(team_sum(sums[2 * pair][token]), team_sum(sums[2 * pair + 1][token]));
-            if (lane() == 0) finish(tile, first_pair + pair, token, factor * both);
+            const uint i = token * PAIRS + pair;
+            const vec2 both = factor * vec2(team_sum(sums[2 * pair][token]), team_sum(sums[2 * pair + 1][token]));
+            if (i % LANES == 0 || i % LANES == lane()) own[i / LANES] = both;
         }
+    }
+    UNROLLED(round_, CEIL_DIV(PAIRS * TOKENS, LANES)) {
+        const uint i = round_ * LANES + lane(), pair = first_pair + i % PAIRS, token = i / PAIRS;
+        if (token < TOKENS) finish(tile, pair, token, own[round_] + residual_of(tile, pair, token));
     }
 }

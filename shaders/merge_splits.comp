@@ -7,7 +7,7 @@ PARAMETERS(uint tokens; uint splits; uint rows;);
 INPUT(0, vec4, partials);
 INPUT(1, vec2, statistics);  // each split's largest score, and its sum of weights
 STEP_INPUT(2);
-OUTPUTS(vec4, results);
+OUTPUT(0, vec4, results);
 
 const uint QUADS = HEAD_SIZE / 4;
 
@@ -27,5 +27,5 @@ void main() {
         sum = sum * decay + partials[split * p.rows * QUADS + THREAD_INDEX] * weight;
         peak = new_peak;
     }
-    results[0].at[THREAD_INDEX] = sum / total;
+    results[THREAD_INDEX] = sum / total;
 }

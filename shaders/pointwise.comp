@@ -7,9 +7,9 @@ const uint ADD = 0, GATE = 1;
 PARAMETERS(uint count;);
 INPUT(0, float, a);
 INPUT(1, float, b);
-OUTPUTS(float, results);
+OUTPUT(0, float, results);
 
 void main() {
     const uint i = THREAD_INDEX;
-    if (i < p.count) results[0].at[i] = OPERATION == GATE ? gated(a[i], b[i]) : a[i] + b[i];
+    if (i < p.count) results[i] = OPERATION == GATE ? gated(a[i], b[i]) : a[i] + b[i];
 }

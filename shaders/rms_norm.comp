@@ -6,7 +6,7 @@
 
 PARAMETERS(uint runs; float epsilon;);
 INPUT(0, vec4, x);
-OUTPUTS(vec4, results);
+OUTPUT(0, vec4, results);
 
 const uint QUADS = COLUMNS / 4;
 
@@ -17,6 +17,6 @@ void main() {
     const float factor = inversesqrt(team_sum(squares) / float(COLUMNS) + p.epsilon);
     if (run >= p.runs) return;
     for (uint quad = lane(); quad < QUADS; quad += LANES) {
-        results[0].at[first + quad] = x[first + quad] * factor * vector_quad(quad);
+        results[first + quad] = x[first + quad] * factor * vector_quad(quad);
     }
 }

@@ -8,12 +8,18 @@ PARAMETERS(uint tokens;);
 INPUT(0, vec2, keys);
 INPUT(1, vec2, values);
 STEP_INPUT(2);
-OUTPUTS(uint, cache);
+OUTPUT(0, uint, key_words);
+OUTPUT(1, uint, value_words);
 
 const uint SPAN = BYTE_CACHE ? 32 : 2;
 
 vec2 fresh(uint which, uint pair) {
     return which == 0 ? keys[pair] : values[pair];
+}
+
+void store(uint which, uint at, uint word) {
+    if (which == 0) key_words[at] = word;
+    else value_words[at] = word;
 }
 
 void store_bytes(uint which, uint first_pair, uint position, uint column) {
@@ -25,9 +31,9 @@ void store_bytes(uint which, uint first_pair, uint position, uint column) {
     }
     UNROLLED(i, 8) {
         const ivec4 bytes = ivec4(roundEven(quads[i] * (127.0 / peak)));
-        cache[which].at[position * CACHE_ROW_WORDS + column / 4 + i] = pack_signed_bytes(bytes);
+        store(which, position * CACHE_ROW_WORDS + column / 4 + i, pack_signed_bytes(bytes));
     }
-    cache[which].at[cache_scale_word(position, column)] = floatBitsToUint(peak / 127.0);
+    store(which, cache_scale_word(position, column), floatBitsToUint(peak / 127.0));
 }
 
 void main() {
@@ -36,6 +42,6 @@ void main() {
     const uint position = step_.position + token, first_pair = THREAD_INDEX * (SPAN / 2);
     UNROLLED(which, 2) {
         if (BYTE_CACHE) store_bytes(which, first_pair, position, column);
-        else cache[which].at[position * CACHE_ROW_WORDS + column / 2] = packHalf2x16(fresh(which, first_pair));
+        else store(which, position * CACHE_ROW_WORDS + column / 2, pack_nearest(fresh(which, first_pair)));
     }
 }

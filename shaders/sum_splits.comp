@@ -9,7 +9,7 @@ INPUT(0, vec2, partials);
 void main() {
     const Tile tile = tile_of_workgroup();
     SHARE_OUT(TILE_PAIRS) {
-        vec2 sums = vec2(0.0);
+        vec2 sums = residual_of(tile, ITEM, 0);
         for (uint split = 0; split < p.splits; split++) {
             sums += partials[partial_index(tile, split, ITEM, tile.first_token)];
         }

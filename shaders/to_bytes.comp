@@ -4,8 +4,8 @@
 
 PARAMETERS(uint runs;);
 INPUT(0, vec4, x);
-OUTPUTS(uvec4, quants);
-OUTPUTS(vec2, factors);
+OUTPUT(0, uvec4, quants);
+OUTPUT(1, vec2, factors);
 
 void main() {
     const uint run = THREAD_INDEX;
@@ -25,6 +25,6 @@ void main() {
         words[i] = pack_signed_bytes(bytes);
         total += bytes.x + bytes.y + bytes.z + bytes.w;
     }
-    quants[0].at[run] = words;
-    factors[1].at[run] = (peak / 127.0 + poison) * vec2(1.0, total);
+    quants[run] = words;
+    factors[run] = (peak / 127.0 + poison) * vec2(1.0, total);
 }

@@ -6,8 +6,8 @@
 
 PARAMETERS(uint tokens;);
 INPUT(0, vec4, x);
-OUTPUTS(uvec2, halves);
-OUTPUTS(float, scales);
+OUTPUT(0, uvec2, halves);
+OUTPUT(1, float, scales);
 
 const uint QUADS = COLUMNS / 4, PADDED_QUADS = CEIL_DIV(COLUMNS, 32) * 8;
 
@@ -18,7 +18,8 @@ void main() {
     const float scale = team_max(peak) / 1024.0;
     if (token >= p.tokens) return;
     for (uint quad = lane(); quad < PADDED_QUADS; quad += LANES) {
-        halves[0].at[token * PADDED_QUADS + quad] = quad < QUADS ? pack_halves(x[first + quad] / scale) : uvec2(0);
+        const vec4 scaled = quad < QUADS ? x[first + quad] / scale : vec4(0.0);
+        halves[token * PADDED_QUADS + quad] = uvec2(pack_nearest(scaled.xy), pack_nearest(scaled.zw));
     }
-    if (lane() == 0) scales[1].at[token] = scale;
+    if (lane() == 0) scales[token] = scale;
 }

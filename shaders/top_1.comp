@@ -12,5 +12,5 @@ void main() {
         const uvec2 rival = candidate(token, min(own + (step + i) * p.survivors, p.candidates - 1));
         if (order(rival.x) > order(best.x) || order(rival.x) == order(best.x) && rival.y < best.y) best = rival;
     }
-    results[0].at[THREAD_INDEX] = best;
+    results[THREAD_INDEX] = best;
 }

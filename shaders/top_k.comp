@@ -16,5 +16,5 @@ void main() {
         const uint other = eight + i, rival = order(candidate(token, min(other, end - 1)).x);
         rank += uint(other < end && (rival > key || rival == key && other < own));
     }
-    if (own < end && rank < p.best) results[0].at[token * p.survivors + block * p.best + rank] = ours;
+    if (own < end && rank < p.best) results[token * p.survivors + block * p.best + rank] = ours;
 }

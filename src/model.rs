@@ -93,7 +93,7 @@ impl ModelFile {
         let backends = Vec::from_iter(engine.placement.shares.iter().map(|share| share.backend()));
         let ((), first) = threads::both(
             || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
-            || options.warm_up.then(|| Runner::new(&engine).and_then(Runner::warmed_up)).transpose(),
+            || options.warm_up.map(|prompt| Runner::new(&engine)?.warmed_up(prompt)).transpose(),
         )?;
         let plan = Plan::new(&self.network, &engine.placement, routes.mode, routes.rungs);
         for device in &plan.devices {

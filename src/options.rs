@@ -35,8 +35,9 @@ pub struct LoadOptions {
     pub mode: LoadMode,
     /// Whether devices import host memory. Without it, each stages through memory of its own.
     pub shared_host: bool,
-    /// Whether the first session is made, and its kernels compiled, while the weights load.
-    pub warm_up: bool,
+    /// While the weights load, makes the first session, and compiles the kernels for decoding and for
+    /// a prompt of this many tokens. By default 64.
+    pub warm_up: Option<usize>,
     /// Hears how far the load is, and can cancel it.
     pub progress: Option<OnProgress>,
 }
@@ -54,7 +55,7 @@ impl Default for LoadOptions {
             host_budget: None,
             mode: LoadMode::default(),
             shared_host: true,
-            warm_up: true,
+            warm_up: Some(64),
             progress: None,
         }
     }

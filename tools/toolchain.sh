@@ -99,13 +99,14 @@ is_vulkan_1_4() {
 
 # use_lavapipe N: makes N software devices the only ones, and the validation layer available.
 use_lavapipe() {
-    local driver layer
+    local driver layer copies=$cache/devices
     driver=$(system_manifest 'icd.d/lvp_icd*.json') || true
     layer=$(system_manifest 'explicit_layer.d/VkLayer_khronos_validation.json') || true
     if is_vulkan_1_4 "$driver" && is_vulkan_1_4 "$layer"; then
         :
     elif from_conda vulkan "mesa-lavapipe>=25" "vulkan-validation-layers>=1.4" libvulkan-loader; then
         driver=$(compgen -G "$cache/vulkan/share/vulkan/icd.d/lvp_icd*.json")
+        copies=$cache/vulkan/lib # where the driver looks for its own libraries
         expose_conda_vulkan
     else
         [[ -n $driver && -n $layer ]] || from_distribution "libvulkan1 mesa-vulkan-drivers vulkan-validationlayers" \
@@ -114,9 +115,18 @@ use_lavapipe() {
         driver=$(system_manifest 'icd.d/lvp_icd*.json') || fail "the distribution's Mesa has no lavapipe; install micromamba"
         is_vulkan_1_4 "$driver" || say "this lavapipe is old and very slow; with micromamba installed, a newer one is used"
     fi
-    # The loader makes a device of each mention of the manifest.
-    VK_DRIVER_FILES=$driver
-    for ((device = 1; device < $1; device++)); do VK_DRIVER_FILES+=:$driver; done
+    # The loader makes a device of each driver, but skips a library that it has seen, so each is a copy.
+    local library copy device
+    library=$(sed -nE 's/.*"library_path" *: *"([^"]*)".*/\1/p' "$driver")
+    [[ $library == /* ]] || library=$(find /usr/lib64 /usr/lib -maxdepth 2 -name "$library" 2>/dev/null | head -n 1) || true
+    mkdir -p "$copies"
+    VK_DRIVER_FILES=
+    for ((device = 0; device < $1; device++)); do
+        copy=$copies/lavapipe-$device
+        cmp -s "$library" "$copy.so" || cp -p "$library" "$copy.so"
+        sed -E "s|(\"library_path\" *: *\")[^\"]*|\1$copy.so|" "$driver" >"$copy.json"
+        VK_DRIVER_FILES+=${VK_DRIVER_FILES:+:}$copy.json
+    done
     export VK_DRIVER_FILES NODEVICE_SELECT=1
     unset VKINFER_VISIBLE_DEVICES GGML_VK_VISIBLE_DEVICES
 }

@@ -11,7 +11,7 @@ INPUT(2, uvec4, value_halves);
 INPUT(2, uvec2, value_bytes);
 INPUT(2, float, value_scales);
 STEP_INPUT(3);
-OUTPUTS(vec4, results);
+OUTPUT(0, vec4, results);
 
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
 const uint EIGHTS = HEAD_SIZE / 8;

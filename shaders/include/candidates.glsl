@@ -5,7 +5,7 @@ const uint FIRST_ROUND = 0, LATER_ROUND = 1;
 PARAMETERS(uint tokens; uint candidates; uint block; uint best; uint survivors;);
 INPUT(0, uint, logits);
 INPUT(0, uvec2, earlier);
-OUTPUTS(uvec2, results);
+OUTPUT(0, uvec2, results);
 
 uvec2 candidate(uint token, uint index) {
     const uint at = token * p.candidates + index;

@@ -30,10 +30,10 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-// Binding 0 holds three matrices and binding 1 three outputs. Inputs follow.
-#define INPUT(slot, type, name) \
-    layout(binding = 2 + slot) restrict readonly buffer Input_##name { type name[]; }
-#define OUTPUTS(type, name) layout(binding = 1) writeonly buffer Output_##name { type at[]; } name[3]
+// Binding 0 is an array of three matrices. Three outputs and four inputs follow, each a binding of its
+// own, because synchronisation validation does not see accesses through an array.
+#define INPUT(slot, type, name) layout(binding = 4 + slot) restrict readonly buffer Input_##name { type name[]; }
+#define OUTPUT(slot, type, name) layout(binding = 1 + slot) writeonly buffer Output_##name { type name[]; }
 
 // Work is a flat list of workgroups, which the host may hand over in several dispatches.
 #define PARAMETERS(fields) layout(push_constant) uniform Parameters { uint first_group; fields } p
@@ -41,7 +41,7 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 #define THREAD_INDEX (GROUP_INDEX * WORKGROUP + gl_LocalInvocationID.x)
 
 // The position of the step's first token, and then the tokens.
-#define STEP_INPUT(slot) layout(binding = 2 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
+#define STEP_INPUT(slot) layout(binding = 4 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
 
 // One chain of fused multiply-adds, where `sum + dot(a, b)` would take five instructions.
 float add_dot(float sum, vec4 a, vec4 b) {
@@ -58,6 +58,13 @@ vec4 unpack_halves(uvec2 words) {
 
 uvec2 pack_halves(vec4 v) {
     return uvec2(packHalf2x16(v.xy), packHalf2x16(v.zw));
+}
+
+// AMD's drivers pack by cutting bits off, so this first rounds to the 11 bits of a half.
+uint pack_nearest(vec2 v) {
+    precise vec2 spread = v * 8193.0;
+    precise vec2 rounded = spread - (spread - v);
+    return packHalf2x16(rounded);
 }
 
 vec4 unpack_brain_floats(uvec2 words) {

@@ -19,9 +19,11 @@ struct Matrix {
 PARAMETERS(uint tokens; uint tiles; uint splits; float epsilon; Matrix matrices[3];);
 INPUT(2, float, residual);
 STEP_INPUT(3);
-OUTPUTS(float, results);
-OUTPUTS(vec2, result_pairs);
-OUTPUTS(uint, cache_pairs);
+OUTPUT(0, float, results);
+OUTPUT(0, vec2, partial_sums);
+OUTPUT(0, uint, first_words);
+OUTPUT(1, uint, second_words);
+OUTPUT(2, uint, third_words);
 
 // One workgroup's share of the product.
 struct Tile {
@@ -51,8 +53,28 @@ Tile tile_of_workgroup() {
     return tile;
 }
 
+// A token past the end reads the last one.
+uint input_token(Tile tile, uint token) {
+    return min(tile.first_token + token, p.tokens - 1);
+}
+
 uint partial_index(Tile tile, uint split, uint pair, uint token) {
     return ((split * p.tokens + token) * p.tiles + tile.index) * TILE_PAIRS + pair;
+}
+
+// What the caller adds to a pair's sums before `finish`. It has no branch, so that several loads can
+// be in flight at once.
+vec2 residual_of(Tile tile, uint pair, uint token) {
+    if (OPERATION != ADD_RESIDUAL || SPLIT) return vec2(0.0);
+    const uvec2 rows = min(2 * (tile.first_pair + pair) + uvec2(0, 1), tile.of.rows - 1);
+    const uint at = input_token(tile, token) * tile.of.width + tile.of.first_row;
+    return vec2(residual[at + rows.x], residual[at + rows.y]);
+}
+
+void write_word(uint matrix, uint at, uint word) {
+    if (matrix == 0) first_words[at] = word;
+    else if (matrix == 1) second_words[at] = word;
+    else third_words[at] = word;
 }
 
 // Writes the sums of a pair of rows. `pair` and `token` count from the start of the tile.
@@ -62,20 +84,19 @@ void finish(Tile tile, uint pair, uint token, vec2 sums) {
     if (row >= tile.of.rows || token >= p.tokens) return;
     const uint at = token * tile.of.width + column;
     if (SPLIT) {
-        result_pairs[0].at[partial_index(tile, tile.split, pair, token)] = sums;
+        partial_sums[partial_index(tile, tile.split, pair, token)] = sums;
     } else if (OPERATION == GATE) {
-        results[0].at[at] = gated(sums.x, sums.y);
+        results[at] = gated(sums.x, sums.y);
     } else if (OPERATION == FILL_HEADS) {
         if ((tile.of.flags & ROTATE) != 0) sums = rotate(sums, column / 2, token);
         if ((tile.of.flags & TO_CACHE) != 0) {
-            cache_pairs[tile.matrix].at[step_.position * (tile.of.width / 2) + at / 2] = packHalf2x16(sums);
+            write_word(tile.matrix, step_.position * (tile.of.width / 2) + at / 2, pack_nearest(sums));
         } else {
-            result_pairs[tile.matrix].at[at / 2] = sums;
+            UNROLLED(side, 2) write_word(tile.matrix, at + side, floatBitsToUint(sums[side]));
         }
     } else {
-        UNROLLED(side, 2) if (row + side < tile.of.rows) {
-            results[0].at[at + side] = OPERATION == ADD_RESIDUAL ? sums[side] + residual[at + side] : sums[side];
-        }
+        results[at] = sums.x;
+        if (row + 1 < tile.of.rows) results[at + 1] = sums.y;
     }
 }
 
@@ -103,8 +124,3 @@ uvec2 units_of(Tile tile) {
     return min(uvec2(tile.split, tile.split + 1) * share, UNITS);
 }
 #endif
-
-// A token past the end reads the last one.
-uint input_token(Tile tile, uint token) {
-    return min(tile.first_token + token, p.tokens - 1);
-}

@@ -12,8 +12,8 @@ uint own_token(uint token) {
     return gl_LocalInvocationID.x / ACROSS + token * DOWN;
 }
 
-void clear_sums() {
-    UNROLLED(pair, PAIRS) UNROLLED(token, TOKENS) sums[pair][token] = vec2(0.0);
+void start_sums(Tile tile) {
+    UNROLLED(pair, PAIRS) UNROLLED(token, TOKENS) sums[pair][token] = residual_of(tile, own_pair(pair), own_token(token));
 }
 
 void finish_sums(Tile tile) {

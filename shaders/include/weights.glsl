@@ -17,15 +17,17 @@ uint word_holding(uint matrix, uint at) {
     return weight_words[matrix].at[at / 4];
 }
 
-// The word that starts `at % 4` bytes into `low`. Two shifts, since one by 32 is undefined.
-uint funnel(uint low, uint high, uint at) {
+// The word that starts `at % 4` bytes into `low`.
+uint funnel(uint low, uint high, uint at, uint known) {
+    if (aligned(known, 2)) return at % 4 == 0 ? low : low >> 16 | high << 16;
+    // Two shifts, since one by 32 is undefined.
     const uint shift = at % 4 * 8;
     return low >> shift | high << 1 << (31 - shift);
 }
 
 uint load_word(uint matrix, uint at, uint known) {
     const uint low = word_holding(matrix, at);
-    return aligned(known, 4) ? low : funnel(low, word_holding(matrix, at + 3), at);
+    return aligned(known, 4) ? low : funnel(low, word_holding(matrix, at + 3), at, known);
 }
 
 uint load_byte(uint matrix, uint at) {
@@ -48,7 +50,7 @@ uvec4 load_16_bytes(uint matrix, uint at, uint known) {
     UNROLLED(i, 4) words[i] = weight_words[matrix].at[at / 4 + i];
     if (aligned(known, 4)) return words;
     const uvec4 next = uvec4(words.yzw, word_holding(matrix, at + 15));
-    UNROLLED(i, 4) words[i] = funnel(words[i], next[i], at);
+    UNROLLED(i, 4) words[i] = funnel(words[i], next[i], at, known);
     return words;
 }
 

@@ -14,16 +14,18 @@ pub(crate) fn region_alignment<'a>(backends: impl IntoIterator<Item = &'a dyn Ba
 pub(crate) fn import_confirmed(backend: &dyn Backend, region: &HostRegion) -> Result<Buffer> {
     let imported = backend.import(region)?;
     let len = region.len().min(64);
-    let ends = [imported.slice(0, len)?, imported.slice(region.len() - len, len)?];
-    if region.is_writable() {
-        for end in &ends {
-            end.host()?.write()?.iter_mut().zip(1..).for_each(|(byte, value)| *byte = value);
+    let ends = [0, region.len() - len];
+    let mut expected = Vec::new();
+    for offset in ends {
+        let end = region.slice(offset, len)?;
+        if end.is_writable() {
+            end.write()?.iter_mut().zip(1..).for_each(|(byte, value)| *byte = value);
         }
+        expected.extend_from_slice(&end.read()?);
     }
-    let expected = [&*ends[0].host()?.read()?, &*ends[1].host()?.read()?].concat();
     let echo = backend.allocate_host(2 * len)?;
     echo.host()?.write()?.iter_mut().zip(&expected).for_each(|(byte, expected)| *byte = !expected);
-    let [first, last] = ends;
+    let (first, last) = (imported.slice(ends[0], len)?, imported.slice(ends[1], len)?);
     backend.copy(&[Transfer::new(first, &echo)?, Transfer::new(last, &echo.slice(len, len)?)?])?.wait()?;
     if *echo.host()?.read()? != *expected {
         return Err(Error::import_refused(&backend.capabilities().name, "it read other bytes than the host holds"));

@@ -236,14 +236,9 @@ impl<'a> Planner<'a> {
             Some(shares) => split::by_shares(layers, &Vec::from_iter(shares.iter().map(|&share| f64::from(share)))),
             None if devices.len() == 1 => vec![0..layers; 1],
             None => {
-                // Devices that compute from host memory take only what the cards cannot hold.
-                let (unified, cards): (Vec<usize>, Vec<usize>) = devices.iter().partition(|&&it| self.unified(it));
-                let spare = bytes(0, 0..1).saturating_mul(devices.len());
-                let on_cards = cards.iter().map(|&it| self.rooms[it].budget).fold(0, usize::saturating_add);
-                let overflow = bytes(0, 0..layers).saturating_add(spare).saturating_sub(on_cards);
-                let capacity =
-                    |&it: &usize| if self.unified(it) { overflow / unified.len() } else { self.rooms[it].budget };
-                split::by_capacity(layers, &Vec::from_iter(devices.iter().map(capacity)), bytes)
+                let budgets = Vec::from_iter(devices.iter().map(|&it| self.rooms[it].budget));
+                let elastic = Vec::from_iter(devices.iter().map(|&it| self.unified(it)));
+                split::by_capacity(layers, &budgets, &elastic, bytes)
             }
         };
         runs.into_iter().map(sections).collect()

@@ -16,14 +16,18 @@ pub(super) fn by_shares(count: usize, shares: &[f64]) -> Vec<Range<usize>> {
 
 /// Runs of `count` items that fill the fullest bin as little as possible, relative to its capacity.
 /// `bytes` is what a run takes in a bin.
+///
+/// If any bin is `elastic`, the others fill up to their capacity, and it takes only what is left.
 pub(super) fn by_capacity(
     count: usize,
     capacities: &[usize],
+    elastic: &[bool],
     bytes: impl Fn(usize, Range<usize>) -> usize,
 ) -> Vec<Range<usize>> {
     let fill = |level: f64| -> Vec<Range<usize>> {
         let mut start = 0;
         let run = |(bin, &capacity): (usize, &usize)| {
+            let level = if elastic.contains(&true) && !elastic[bin] { 1.0 } else { level };
             let ends = Vec::from_iter(start + 1..=count);
             let end = start + ends.partition_point(|&end| bytes(bin, start..end) as f64 <= level * capacity as f64);
             std::mem::replace(&mut start, end)..end
@@ -61,8 +65,9 @@ mod tests {
     fn a_tight_fit_is_found_where_proportions_would_miss_it() {
         let sizes = [50, 10, 10, 10, 10, 10];
         let bytes = |_, run: Range<usize>| sizes[run].iter().sum();
-        assert_eq!(by_capacity(6, &[50, 50], bytes), [0..1, 1..6]);
-        assert_eq!(by_capacity(6, &[8, 2], bytes), [0..4, 4..6]);
-        assert_eq!(by_capacity(6, &[0, 0], bytes), [0..0, 0..6]);
+        assert_eq!(by_capacity(6, &[50, 50], &[false; 2], bytes), [0..1, 1..6]);
+        assert_eq!(by_capacity(6, &[8, 2], &[false; 2], bytes), [0..4, 4..6]);
+        assert_eq!(by_capacity(6, &[0, 0], &[false; 2], bytes), [0..0, 0..6]);
+        assert_eq!(by_capacity(6, &[1000, 35], &[true, false], bytes), [0..3, 3..6]);
     }
 }

@@ -91,12 +91,14 @@ impl Runner {
         Ok(Self { sizes: *sizes, vocabulary: network.vocabulary(), row_bytes, bodies, hand_overs, head, results })
     }
 
-    /// Compiles what decoding needs.
-    pub fn warmed_up(mut self) -> Result<Self> {
+    /// Compiles what a prompt of this length needs, and what decoding does.
+    pub fn warmed_up(mut self, prompt: usize) -> Result<Self> {
         let _span = tracing::info_span!("warm up").entered();
-        let shape = self.body_shape(1, 0);
-        self.bodies.iter_mut().try_for_each(|body| body.program(shape).map(drop))?;
-        self.head.program(Shape { top_k: Some(1), ..shape })?;
+        let decode = self.body_shape(1, 0);
+        for shape in [self.body_shape(prompt.clamp(1, self.sizes.batch), 0), decode] {
+            self.bodies.iter_mut().try_for_each(|body| body.program(shape).map(drop))?;
+        }
+        self.head.program(Shape { top_k: Some(1), ..decode })?;
         Ok(self)
     }
 

@@ -117,7 +117,7 @@ fn logits_that_are_not_finite_are_an_error_until_a_rewind() {
 fn threads_share_a_model_and_anything_may_be_dropped_first() {
     let gpus = Gpus::open(2);
     let mut options = options(&gpus);
-    options.warm_up = true;
+    options.warm_up = Some(10);
     let model = load(Tiny::usual().gguf(), &options);
     let prompts = [0, 1, 2, 3].map(|skip| tokens(10 + skip)[skip as usize..].to_vec());
     let alone = prompts.each_ref().map(|prompt| logits(&model, prompt));

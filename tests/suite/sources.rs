@@ -124,11 +124,8 @@ fn the_callers_memory_is_used_in_place_and_held_only_while_it_is_needed() {
         options.gpu_layers = Some(gpu_layers);
         let model = Model::load(Source::memory(bytes.clone()), &options).unwrap();
         let imported = devices[0].imported.lock().unwrap().clone();
-        assert!(
-            imported
-                .iter()
-                .any(|it| it.len() > bytes.len() * 9 / 10 && it.contains(&bytes[bytes.len() / 2..].as_ptr().addr()))
-        );
+        let ours = imported.iter().filter(|it| it.start.wrapping_sub(bytes.as_ptr().addr()) < bytes.len());
+        assert!(ours.map(|it| it.len()).sum::<usize>() > bytes.len() * 9 / 10);
         assert!(devices[0].host_allocated.load(Relaxed) < bytes.len() / 10);
         assert_eq!(Arc::strong_count(&bytes) > 1, held);
         drop(model);

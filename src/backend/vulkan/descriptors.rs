@@ -43,7 +43,7 @@ impl Descriptors {
         let Dispatch { matrices, inputs, outputs, .. } = dispatch;
         let matrices = self.ranges(if matrices.is_empty() { inputs } else { matrices }, MATRIX_SLOTS)?;
         let (outputs, inputs) = (self.ranges(outputs, OUTPUT_SLOTS)?, self.ranges(inputs, INPUT_SLOTS)?);
-        let bindings = [&matrices[..], &outputs[..]].into_iter().chain(inputs.chunks(1));
+        let bindings = [&matrices[..]].into_iter().chain(outputs.chunks(1)).chain(inputs.chunks(1));
         let writes = (0..).zip(bindings).map(|(binding, ranges)| {
             vk::WriteDescriptorSet::default()
                 .dst_set(set)

@@ -37,7 +37,7 @@ impl Pipelines {
     /// `file` keeps the driver's compiled code between runs.
     pub fn new(device: &Arc<Device>, file: Option<CacheFile>) -> Result<Arc<Self>> {
         let failed = device.failed("creating the pipeline layout");
-        let counts = [MATRIX_SLOTS, OUTPUT_SLOTS].into_iter().chain([1; INPUT_SLOTS as usize]);
+        let counts = [MATRIX_SLOTS].into_iter().chain([1; (OUTPUT_SLOTS + INPUT_SLOTS) as usize]);
         let bindings = (0..).zip(counts).map(|(binding, count)| {
             vk::DescriptorSetLayoutBinding::default()
                 .binding(binding)

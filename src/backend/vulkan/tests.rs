@@ -55,7 +55,8 @@ fn validation_reports_a_planted_hazard() {
     assert_silent(&validation);
     segments[0].slots[1].after_barrier = false;
     run(&segments);
-    assert!(validation.take_messages().iter().any(|message| message.contains("READ-AFTER-WRITE")));
+    let messages = validation.take_messages();
+    assert!(messages.iter().any(|message| message.contains("READ-AFTER-WRITE")), "{messages:?}");
 }
 
 #[test]

@@ -310,7 +310,10 @@ impl Hardware {
                 if size % shape.n.max(shape.k) != 0 || size > 128 || !(1..=depth / 8).contains(&lanes) {
                     return false;
                 }
-                (subgroups * subgroup, 2 * depth * (size + 8) + subgroups * shape.m * (6 * depth + 32))
+                (
+                    subgroups * subgroup,
+                    2 * depth * size + 16 * depth.max(size) + subgroups * shape.m * (2 * size + 6 * depth + 48),
+                )
             }
             _ => return false,
         };

@@ -162,7 +162,7 @@ fn measure(case: Case, args: &ModelArgs, path: &Path, ceilings: &Ceilings) -> Re
         let start = Instant::now();
         let (file, gpus, ()) = args.at(path).open(|_| Ok(()))?;
         let mut options = args.options(&gpus);
-        (options.mode, options.shared_host, options.warm_up) = (case.mode, case.shared_host, false);
+        (options.mode, options.shared_host, options.warm_up) = (case.mode, case.shared_host, None);
         Ok((file.load(&options)?, gpus, start.elapsed().as_secs_f64()))
     })?;
     let (model, gpus, load_s) = timed?;

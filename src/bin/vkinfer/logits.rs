@@ -27,7 +27,7 @@ pub fn main(args: Args) -> Result<()> {
     ensure!(!is_model, "--out {} would overwrite a model; name a .npy file", args.out.display());
     let (file, gpus, ()) = args.model.open(|_| Ok(()))?;
     let mut options = args.model.options(&gpus);
-    options.warm_up = false;
+    options.warm_up = Some(args.tokens.len());
     let mut session = args::load(file, options)?.session()?;
     let mut logits = Vec::new();
     session.feed_with_logits(&args.tokens, |row| logits.extend_from_slice(row))?;

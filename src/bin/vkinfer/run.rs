@@ -61,7 +61,9 @@ pub fn main(args: Args) -> Result<()> {
         let tokenizer = file.tokenizer()?;
         Ok(if args.raw { tokenizer.encode_prompt(&args.prompt) } else { tokenizer.encode_chat(&messages) }?)
     })?;
-    let mut session = args::load(file, args.model.options(&gpus))?.session()?;
+    let mut loading = args.model.options(&gpus);
+    loading.warm_up = Some(prompt.len());
+    let mut session = args::load(file, loading)?.session()?;
 
     let start = Instant::now();
     let mut generation = session.generate(&prompt, &options)?;

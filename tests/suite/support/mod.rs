@@ -16,7 +16,7 @@ pub fn options<B: Backend + 'static>(backends: &[Arc<B>]) -> LoadOptions {
     options.devices = Devices::Open(backends.iter().map(|backend| backend.clone() as _).collect());
     options.tensor_split = Some(vec![1.0; backends.len()]);
     options.context = Some(64);
-    options.warm_up = false;
+    options.warm_up = None;
     options
 }
 
