@@ -53,7 +53,7 @@ fn modules() -> Result<Vec<Module>> {
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "rms_norm" | "to_halves" => &[false, true],
+            "matvec" | "attention" | "finish_heads" | "rms_norm" | "to_halves" => &[false, true],
             "matmul_cooperative" | "attention_cooperative" => &[true],
             _ => &[false],
         };

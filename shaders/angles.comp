@@ -3,7 +3,7 @@
 #include "include/common.glsl"
 #include "include/vector.glsl"
 
-PARAMETERS(uint tokens; uint pairs;);
+PARAMETERS(uint tokens; uint pairs; float magnitude;);
 INPUT(0, float, turns_per_position);
 STEP_INPUT(2);
 OUTPUT(0, vec2, results);
@@ -16,5 +16,5 @@ void main() {
     // Vulkan promises an accurate sine only from -pi to pi, so whole turns are taken out first.
     const float turns = float(step_.position + token) * frequency;
     const float angle = (turns - roundEven(turns)) * 6.283185307179586;
-    results[THREAD_INDEX] = vec2(cos(angle), sin(angle));
+    results[THREAD_INDEX] = p.magnitude * vec2(cos(angle), sin(angle));
 }

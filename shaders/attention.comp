@@ -41,7 +41,7 @@ void attend(uint key_head, uint first_query, uint first_key, uint last) {
         float peak = peaks[query];
         UNROLLED(key, DEPTH) {
             const float score = team_sum(scores[query][key]);
-            scores[query][key] = first_key + key <= position ? score : MASKED;
+            scores[query][key] = sees(position, first_key + key) ? score : MASKED;
             peak = max(peak, scores[query][key]);
         }
         const float decay = exp2(peaks[query] - peak);
@@ -49,7 +49,7 @@ void attend(uint key_head, uint first_query, uint first_key, uint last) {
         totals[query] *= decay;
         UNROLLED(i, OWN) sums[query][i] *= decay;
         UNROLLED(key, DEPTH) {
-            scores[query][key] = first_key + key <= position ? exp2(scores[query][key] - peak) : 0.0;
+            scores[query][key] = sees(position, first_key + key) ? exp2(scores[query][key] - peak) : 0.0;
             totals[query] += scores[query][key];
         }
     }
@@ -65,9 +65,11 @@ void main() {
     const uint span = SPLIT ? QUERIES : QUERIES * TEAMS, blocks = CEIL_DIV(p.tokens * GROUP, span);
     const uint key_head = GROUP_INDEX % KEY_HEADS, block = GROUP_INDEX / KEY_HEADS % blocks;
     const uint first_query = block * span + (SPLIT ? 0 : team() * QUERIES);
-    const uint last = query_position(block * span + span - 1), length = step_.position + p.tokens;
+    const uint last = query_position(block * span + span - 1);
+    const uint start = first_seen(SPLIT ? step_.position : query_position(block * span));
+    const uint length = step_.position + p.tokens - start;
 
-    const uint share = SPLIT ? keys_per_split(length, p.splits) : last + 1;
+    const uint share = SPLIT ? keys_per_split(length, p.splits) : last + 1 - start;
     const uint first_split = SPLIT ? GROUP_INDEX / KEY_HEADS / blocks * TEAMS : 0;
     const uint split = SPLIT ? first_split + team() : 0;
     if (first_split * share >= length) return;
@@ -82,7 +84,9 @@ void main() {
         }
     }
 
-    [[dont_unroll]] for (uint key = 0; key < share; key += DEPTH) attend(key_head, first_query, split * share + key, last);
+    [[dont_unroll]] for (uint key = 0; key < share; key += DEPTH) {
+        attend(key_head, first_query, start + split * share + key, last);
+    }
 
     if (split * share >= length) return;
     UNROLLED(query, QUERIES) if (is_query(first_query + query)) {

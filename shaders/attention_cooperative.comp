@@ -41,7 +41,7 @@ void stage_queries(uint key_head, uint first_query) {
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
 uvec4 read_halves(uint which, uint key, uint last, uint key_head, uint eight) {
     if (BYTE_CACHE) return pack_eight(read_cache(which, min(key, last), key_head, eight));
-    const uint at = min(key, last) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
+    const uint at = cache_row(min(key, last)) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
     return which == KEYS ? key_halves[at] : value_halves[at];
 }
 
@@ -88,11 +88,14 @@ void score() {
 // Turns this lane's scores into weights. Returns the factor by which earlier sums shrink.
 float soften(uint first_key, uint position, inout float peak, inout float total) {
     const int visible = int(position + 1 - first_key - lane() * OWN_KEYS);
+    const int hidden = int(first_seen(position) - first_key - lane() * OWN_KEYS);
     vec4 scores[OWN_KEYS / 4];
     float new_peak = peak;
     UNROLLED(i, OWN_KEYS / 4) {
         const vec4 raw = floats[team_floats() + lane() * (OWN_KEYS / 4) + i] * p.scale;
-        scores[i] = mix(vec4(MASKED), raw, lessThan(ivec4(0, 1, 2, 3) + int(4 * i), ivec4(visible)));
+        const ivec4 keys = ivec4(0, 1, 2, 3) + int(4 * i);
+        scores[i] = mix(vec4(MASKED), raw, lessThan(keys, ivec4(visible)));
+        if (WINDOW != 0) scores[i] = mix(scores[i], vec4(MASKED), lessThan(keys, ivec4(hidden)));
         new_peak = max(new_peak, largest(scores[i]));
     }
     new_peak = team_max(new_peak);
@@ -139,7 +142,7 @@ void main() {
     UNROLLED(i, HEAD_SIZE / MATRIX_N) sums[i] = Sums(0.0);
 
     float peak = MASKED, total = 0.0;
-    [[dont_unroll]] for (uint key = 0; key <= last; key += DEPTH) {
+    [[dont_unroll]] for (uint key = first_seen(query_position(first_query)); key <= last; key += DEPTH) {
         stage_keys(key_head, key, last);
         score();
         scale_rows(soften(key, query_position(query), peak, total));

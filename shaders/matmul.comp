@@ -25,6 +25,7 @@ void stage(Tile tile, uint unit) {
 
 void main() {
     const Tile tile = tile_of_workgroup();
+    if (is_idle(tile)) return;
     const uvec2 units = units_of(tile);
     start_sums(tile);
     [[dont_unroll]] for (uint unit = units.x; unit < units.y; unit++) {

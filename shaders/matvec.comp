@@ -15,23 +15,24 @@ const bool NORMED = VECTOR_FORMAT != NO_VECTOR;
 
 float sums[ROWS][TOKENS];
 float squares[TOKENS];
+uint input_starts[TOKENS];
 
-vec4 read_input(Tile tile, uint token, uint column) {
+vec4 read_input(uint token, uint column) {
     if (past_row_end(column)) return vec4(0.0);
-    const vec4 quad = x[input_token(tile, token) * (COLUMNS / 4) + column / 4];
+    const vec4 quad = x[input_starts[token] + column / 4];
     if (!NORMED) return quad;
     squares[token] = add_dot(squares[token], quad, quad);
     return quad * vector_quad(column / 4);
 }
 
-void add_run(Tile tile, Unit units[ROWS], uint run, uint column) {
+void add_run(Unit units[ROWS], uint run, uint column) {
 #if QUANTISED
     // For one token it is cheaper to scale the run's sum than each of its weights.
     if (TOKENS == 1) {
         float total = 0.0, raw[ROWS];
         UNROLLED(row, ROWS) raw[row] = 0.0;
         UNROLLED(quad, 4) {
-            const vec4 inputs = read_input(tile, 0, column + 4 * quad);
+            const vec4 inputs = read_input(0, column + 4 * quad);
             total += inputs.x + inputs.y + inputs.z + inputs.w;
             UNROLLED(row, ROWS) raw[row] = add_dot(raw[row], unit_quants(units[row], run, quad), inputs);
         }
@@ -46,7 +47,7 @@ void add_run(Tile tile, Unit units[ROWS], uint run, uint column) {
         vec4 weights[ROWS];
         UNROLLED(row, ROWS) weights[row] = unit_weights(units[row], run, quad);
         UNROLLED(token, TOKENS) {
-            const vec4 inputs = read_input(tile, token, column + 4 * quad);
+            const vec4 inputs = read_input(token, column + 4 * quad);
             UNROLLED(row, ROWS) sums[row][token] = add_dot(sums[row][token], weights[row], inputs);
         }
     }
@@ -60,7 +61,7 @@ float prefetch(Tile tile) {
     const uint first = tile.first_pair * PAIR_BYTES, end = min(first + TILE_PAIRS * PAIR_BYTES, tile.of.rows * ROW_BYTES);
     uint bits = 0;
     UNROLLED(side, SIDES) {
-        const uint start = OPERATION == GATE ? p.matrices[side].at : tile.of.at;
+        const uint start = expert_offset(tile) + (OPERATION == GATE ? p.matrices[side].at : tile.of.at);
         [[dont_unroll]] for (uint at = first; at + STRIDE <= end; at += STRIDE) {
             UNROLLED(line, 16) bits ^= weight_words[tile.matrix + side].at[(start + at) / 4 + 16 * line];
         }
@@ -70,8 +71,10 @@ float prefetch(Tile tile) {
 
 void main() {
     const Tile tile = tile_of_workgroup();
+    if (is_idle(tile)) return;
     const uint first_pair = team() * PAIRS;
     UNROLLED(token, TOKENS) {
+        input_starts[token] = input_token(tile, token) * (COLUMNS / 4);
         squares[token] = 0.0;
         UNROLLED(row, ROWS) sums[row][token] = 0.0;
     }
@@ -81,7 +84,7 @@ void main() {
     [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) {
         Unit units[ROWS];
         UNROLLED(row, ROWS) units[row] = load_pair_unit(tile, first_pair + row / 2, row % 2, unit);
-        UNROLLED(run, 2) add_run(tile, units, run, run_column(unit, run));
+        UNROLLED(run, 2) add_run(units, run, run_column(unit, run));
     }
 
     // Every lane learns every sum, so each finishes a different pair, and they wait for memory together.

@@ -12,7 +12,7 @@ OUTPUT(0, vec4, results);
 const uint QUADS = HEAD_SIZE / 4;
 
 void main() {
-    const uint row = THREAD_INDEX / QUADS, length = step_.position + p.tokens;
+    const uint row = THREAD_INDEX / QUADS, length = step_.position + p.tokens - first_seen(step_.position);
     if (row >= p.rows) return;
     const uint used = CEIL_DIV(length, keys_per_split(length, p.splits));
     float peak = -1e30, total = 0.0;

@@ -4,8 +4,11 @@
 #include "include/team.glsl"
 #include "include/vector.glsl"
 
-PARAMETERS(uint runs; float epsilon;);
+const uint STORE = 0, ADD_RESIDUAL = 1;
+
+PARAMETERS(uint runs; float epsilon; float scale;);
 INPUT(0, vec4, x);
+INPUT(2, vec4, residual);
 OUTPUT(0, vec4, results);
 
 const uint QUADS = COLUMNS / 4;
@@ -14,9 +17,10 @@ void main() {
     const uint run = GROUP_INDEX * TEAMS + team(), first = min(run, p.runs - 1) * QUADS;
     float squares = 0.0;
     for (uint quad = lane(); quad < QUADS; quad += LANES) squares = add_dot(squares, x[first + quad], x[first + quad]);
-    const float factor = inversesqrt(team_sum(squares) / float(COLUMNS) + p.epsilon);
+    const float factor = p.scale * inversesqrt(team_sum(squares) / float(COLUMNS) + p.epsilon);
     if (run >= p.runs) return;
     for (uint quad = lane(); quad < QUADS; quad += LANES) {
-        results[first + quad] = x[first + quad] * factor * vector_quad(quad);
+        const vec4 normed = x[first + quad] * factor * vector_quad(quad);
+        results[first + quad] = OPERATION == ADD_RESIDUAL ? residual[first + quad] + normed : normed;
     }
 }

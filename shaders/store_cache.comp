@@ -39,7 +39,7 @@ void store_bytes(uint which, uint first_pair, uint position, uint column) {
 void main() {
     const uint token = THREAD_INDEX / (COLUMNS / SPAN), column = THREAD_INDEX % (COLUMNS / SPAN) * SPAN;
     if (token >= p.tokens) return;
-    const uint position = step_.position + token, first_pair = THREAD_INDEX * (SPAN / 2);
+    const uint position = cache_row(step_.position + token), first_pair = THREAD_INDEX * (SPAN / 2);
     UNROLLED(which, 2) {
         if (BYTE_CACHE) store_bytes(which, first_pair, position, column);
         else store(which, position * CACHE_ROW_WORDS + column / 2, pack_nearest(fresh(which, first_pair)));

@@ -134,7 +134,7 @@ impl ModelInfo {
         let matrices = |sections| {
             let piece = network.piece(sections);
             let products = piece.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. }));
-            Vec::from_iter(products.filter_map(|node| node.op.weight()))
+            Vec::from_iter(products.flat_map(|node| node.op.weights()))
         };
         Self {
             architecture: network.architecture.to_owned(),

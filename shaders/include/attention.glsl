@@ -20,6 +20,7 @@ const float MASKED = -1e30;
 
 // Eight dimensions of a key or a value.
 mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
+    position = cache_row(position);
     const uint column = key_head * HEAD_SIZE + eight * 8;
     if (BYTE_CACHE) {
         const uint at = position * (CACHE_ROW_WORDS / 2) + column / 8, scale_at = cache_scale_word(position, column);
@@ -30,6 +31,10 @@ mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
     const uint at = position * (CACHE_ROW_WORDS / 4) + column / 8;
     const uvec4 halves = which == KEYS ? key_halves[at] : value_halves[at];
     return mat2x4(unpack_halves(halves.xy), unpack_halves(halves.zw));
+}
+
+bool sees(uint position, uint key) {
+    return key <= position && key >= first_seen(position);
 }
 
 bool is_query(uint query) {

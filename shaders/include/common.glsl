@@ -15,7 +15,7 @@ layout(constant_id = 10) const uint VECTOR_FORMAT = 0;
 layout(constant_id = 11) const uint HEAD_SIZE = 64;
 layout(constant_id = 12) const uint ROTATED = 64;     // leading dimensions of a head that RoPE turns
 layout(constant_id = 13) const bool HALVES = false;   // whether RoPE pairs i with i + ROTATED / 2
-layout(constant_id = 14) const uint GROUP = 1;        // query heads that share a key head
+layout(constant_id = 14) const uint GROUP = 1;        // query heads that share a key head, or picks a token
 layout(constant_id = 15) const uint QUERIES = 1;      // that a team attends for
 layout(constant_id = 16) const bool SPLIT = false;    // whether results are partial sums
 layout(constant_id = 17) const bool BYTE_CACHE = false;
@@ -24,13 +24,17 @@ layout(constant_id = 19) const uint MATRIX_M = 16;
 layout(constant_id = 20) const uint MATRIX_N = 16;
 layout(constant_id = 21) const uint MATRIX_K = 16;
 layout(constant_id = 22) const bool PREFETCH = false;
+layout(constant_id = 23) const uint WINDOW = 0;       // positions that a query sees, or 0 for all
+layout(constant_id = 24) const uint RING = 0;         // rows of a cache that wraps around
+layout(constant_id = 25) const bool GELU = false;     // in place of SiLU
+layout(constant_id = 26) const uint ROUTING = 0;
 
 const uint WORKGROUP = gl_WorkGroupSize.x;
 
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-// Binding 0 is an array of three matrices. Three outputs and four inputs follow, each a binding of its
+// Binding 0 is an array of three matrices. Three outputs and five inputs follow, each a binding of its
 // own, because synchronisation validation does not see accesses through an array.
 #define INPUT(slot, type, name) layout(binding = 4 + slot) restrict readonly buffer Input_##name { type name[]; }
 #define OUTPUT(slot, type, name) layout(binding = 1 + slot) writeonly buffer Output_##name { type name[]; }
@@ -80,9 +84,21 @@ uint pack_signed_bytes(ivec4 v) {
     return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 
-// The exponent is capped, since GPUs may return NaN for a quotient by infinity.
+// GELU's `tanh` is a sigmoid too. The exponent is capped, since GPUs may return NaN for a quotient by
+// infinity.
 float gated(float gate, float up) {
-    return gate / (1.0 + exp(min(-gate, 80.0))) * up;
+    const float odds = GELU ? gate * (1.5957691216 + 0.0713548163 * gate * gate) : gate;
+    return gate / (1.0 + exp(min(-odds, 80.0))) * up;
+}
+
+// Where a position's keys and values are cached.
+uint cache_row(uint position) {
+    return RING == 0 ? position : position % (RING + uint(RING == 0));
+}
+
+// The earliest position that a query sees.
+uint first_seen(uint position) {
+    return WINDOW == 0 ? 0 : max(position + 1, WINDOW) - WINDOW;
 }
 
 // Shares `count` items among the workgroup. Inside, ITEM is this invocation's. The guard folds away

@@ -2,10 +2,15 @@
 //
 // Rows go in pairs, so that one invocation ends up with a gate and its `up`, or with the two
 // dimensions that RoPE turns together. A dispatch covers up to three matrices.
+//
+// Under ROUTING a matrix is a stack of experts, and `tokens` counts slots for picks: one for each, or
+// those that group_picks.comp filled.
 #include "include/rope.glsl"
+#include "include/routes.glsl"
 
 const uint STORE = 0, ADD_RESIDUAL = 1, GATE = 2, FILL_HEADS = 3;
 const uint ROTATE = 1, TO_CACHE = 2;
+const uint DENSE = 0, BY_PICK = 1, BY_EXPERT = 2;
 
 struct Matrix {
     uint at;          // its first byte in its binding
@@ -16,9 +21,13 @@ struct Matrix {
     uint flags;
 };
 
-PARAMETERS(uint tokens; uint tiles; uint splits; float epsilon; Matrix matrices[3];);
+PARAMETERS(
+    uint tokens; uint tiles; uint splits; float epsilon; float scale; uint first_expert; uint experts;
+    Matrix matrices[3];
+);
 INPUT(2, float, residual);
 STEP_INPUT(3);
+INPUT(4, uvec2, sorted_picks);
 OUTPUT(0, float, results);
 OUTPUT(0, vec2, partial_sums);
 OUTPUT(0, uint, first_words);
@@ -33,6 +42,7 @@ struct Tile {
     uint first_pair;
     uint first_token;
     uint split;
+    uint expert;  // within the stack
 };
 
 // Tokens vary fastest, so that workgroups which run together read the same weights.
@@ -50,12 +60,27 @@ Tile tile_of_workgroup() {
         }
     }
     tile.first_pair = (tile.index - tile.of.first_tile) * TILE_PAIRS;
+    tile.expert = 0;
+    if (ROUTING == BY_PICK) tile.expert = expert_of(tile.first_token) - p.first_expert;
+    if (ROUTING == BY_EXPERT) tile.expert = min(sorted_picks[tile.first_token].y - p.first_expert, p.experts);
     return tile;
 }
 
-// A token past the end reads the last one.
+// Whether its slots are empty, or its expert is in another stack.
+bool is_idle(Tile tile) {
+    return ROUTING != DENSE && tile.expert >= p.experts;
+}
+
+// The row of the output, which is past the end for an empty slot.
+uint output_token(Tile tile, uint token) {
+    return ROUTING == BY_EXPERT ? sorted_picks[tile.first_token + token].x : tile.first_token + token;
+}
+
+// The row of the input. A token past the end reads another one.
 uint input_token(Tile tile, uint token) {
-    return min(tile.first_token + token, p.tokens - 1);
+    const uint row = output_token(tile, token);
+    if (ROUTING == DENSE) return min(row, p.tokens - 1);
+    return (row == NO_PICK ? 0 : row) / GROUP;
 }
 
 uint partial_index(Tile tile, uint split, uint pair, uint token) {
@@ -68,7 +93,7 @@ vec2 residual_of(Tile tile, uint pair, uint token) {
     if (OPERATION != ADD_RESIDUAL || SPLIT) return vec2(0.0);
     const uvec2 rows = min(2 * (tile.first_pair + pair) + uvec2(0, 1), tile.of.rows - 1);
     const uint at = input_token(tile, token) * tile.of.width + tile.of.first_row;
-    return vec2(residual[at + rows.x], residual[at + rows.y]);
+    return vec2(residual[at + rows.x], residual[at + rows.y]) / p.scale;
 }
 
 void write_word(uint matrix, uint at, uint word) {
@@ -80,7 +105,7 @@ void write_word(uint matrix, uint at, uint word) {
 // Writes the sums of a pair of rows. `pair` and `token` count from the start of the tile.
 void finish(Tile tile, uint pair, uint token, vec2 sums) {
     const uint row = (tile.first_pair + pair) * (OPERATION == GATE ? 1 : 2), column = tile.of.first_row + row;
-    token += tile.first_token;
+    token = output_token(tile, token);
     if (row >= tile.of.rows || token >= p.tokens) return;
     const uint at = token * tile.of.width + column;
     if (SPLIT) {
@@ -90,31 +115,35 @@ void finish(Tile tile, uint pair, uint token, vec2 sums) {
     } else if (OPERATION == FILL_HEADS) {
         if ((tile.of.flags & ROTATE) != 0) sums = rotate(sums, column / 2, token);
         if ((tile.of.flags & TO_CACHE) != 0) {
-            write_word(tile.matrix, step_.position * (tile.of.width / 2) + at / 2, pack_nearest(sums));
+            write_word(tile.matrix, (cache_row(step_.position + token) * tile.of.width + column) / 2, pack_nearest(sums));
         } else {
             UNROLLED(side, 2) write_word(tile.matrix, at + side, floatBitsToUint(sums[side]));
         }
     } else {
-        results[at] = sums.x;
-        if (row + 1 < tile.of.rows) results[at + 1] = sums.y;
+        results[at] = sums.x * p.scale;
+        if (row + 1 < tile.of.rows) results[at + 1] = sums.y * p.scale;
     }
 }
 
 #ifdef QUANTISED  // defined, as 0 or 1, in every kernel that reads weights
 #include "include/weights.glsl"
 
+uint expert_offset(Tile tile) {
+    return tile.expert * tile.of.rows * ROW_BYTES;
+}
+
 // One side of a pair. A row past the end reads the last one, and `finish` drops its sum.
 Unit load_pair_unit(Tile tile, uint pair, uint side, uint unit) {
     pair += tile.first_pair;
     if (OPERATION == GATE) {
         // Constant indices, since `side` may differ within the workgroup.
-        const uint row_at = min(pair, tile.of.rows - 1) * ROW_BYTES;
+        const uint row_at = expert_offset(tile) + min(pair, tile.of.rows - 1) * ROW_BYTES;
         if (side == 0) return load_unit(0, p.matrices[0].at + row_at, unit);
         return load_unit(1, p.matrices[1].at + row_at, unit);
     }
     const bool rotary = OPERATION == FILL_HEADS && (tile.of.flags & ROTATE) != 0;
     const uint row = min(rotary ? rotary_column(pair, side) : 2 * pair + side, tile.of.rows - 1);
-    return load_unit(tile.matrix, tile.of.at + row * ROW_BYTES, unit);
+    return load_unit(tile.matrix, tile.of.at + expert_offset(tile) + row * ROW_BYTES, unit);
 }
 
 // The first unit that this workgroup sums, and the one after its last.

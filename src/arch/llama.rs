@@ -1,36 +1,27 @@
-//! Llama, and the many models that share its layout.
+//! Llama, and the many models that share its layout: Mistral, Mixtral, SmolLM.
 
 use super::Net;
-use crate::{Result, graph::Pairing};
+use crate::{
+    Result,
+    graph::{Heads, Pairing, Value},
+};
 
-pub(super) fn build(net: &mut Net<'_>) -> Result<()> {
-    let config = net.config;
-    let heads = config.heads;
+pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
+    let heads = Heads { window: net.window()?, ..net.config.heads };
+    let angles = net.angles(10_000.0)?;
     let mut x = net.embed()?;
 
-    for layer in 0..config.layers {
+    for layer in 0..net.config.layers {
         net.begin_layer(layer);
 
         let h = net.norm(x, "attn_norm")?;
-        let q = net.linear(h, "attn_q", heads.queries * heads.size)?;
-        let k = net.linear(h, "attn_k", heads.keys * heads.size)?;
-        let v = net.linear(h, "attn_v", heads.keys * heads.size)?;
-        let q = net.rope(q, Pairing::Adjacent)?;
-        let k = net.rope(k, Pairing::Adjacent)?;
-        let h = net.graph.attention(q, k, v, heads);
-        let h = net.linear(h, "attn_output", config.width)?;
+        let qkv = net.queries_keys_values(h)?;
+        let h = net.attend(qkv, angles, Pairing::Adjacent, heads)?;
         x = net.graph.add(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
-        let gate = net.linear(h, "ffn_gate", config.hidden)?;
-        let up = net.linear(h, "ffn_up", config.hidden)?;
-        let h = net.graph.gated(gate, up);
-        let h = net.linear(h, "ffn_down", config.width)?;
+        let h = net.experts_or_feed_forward(h, true)?;
         x = net.graph.add(x, h);
     }
-
-    net.begin_head();
-    let h = net.norm(x, "output_norm")?;
-    net.logits(h)?;
-    Ok(())
+    net.logits(x)
 }

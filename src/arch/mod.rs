@@ -1,44 +1,60 @@
 //! Turns a tensor index into a graph. Each architecture is one short file that names no backend.
 
 mod config;
+mod gemma3;
+mod granite;
 mod llama;
 mod net;
+mod olmoe;
+mod origin;
+mod phi3;
+mod qwen2;
+mod qwen3;
 mod rope;
+mod settings;
+mod tensors;
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use net::Net;
+pub(crate) use origin::{Origin, Run};
 
 use crate::{
     Error, Result,
     format::Index,
-    graph::{Graph, Weight},
+    graph::{Graph, Value, Weight},
 };
 
-type Architecture = fn(&mut Net<'_>) -> Result<()>;
+/// Builds a model up to its logits, which it returns.
+type Architecture = fn(&mut Net<'_>) -> Result<Value>;
 
-const ARCHITECTURES: &[(&str, Architecture)] = &[("llama", llama::build)];
-
-/// Where the bytes of a weight start.
-#[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    pub name: String,
-    pub part: usize,
-    pub offset: usize,
-}
+const ARCHITECTURES: &[(&str, Architecture)] = &[
+    ("gemma3", gemma3::build),
+    ("granite", granite::build),
+    ("granitemoe", granite::build),
+    ("llama", llama::build),
+    ("olmoe", olmoe::build),
+    ("phi3", phi3::build),
+    ("qwen2", qwen2::build),
+    ("qwen3", qwen3::build),
+    ("qwen3moe", qwen3::build),
+];
 
 /// A model's graph, in sections between which a single value passes: the embedding, each layer,
 /// and the output head.
+#[derive(Clone)]
 pub(crate) struct Network {
     pub architecture: &'static str,
     pub graph: Graph,
     /// The first node of each section, and then the number of nodes.
     pub cuts: Vec<usize>,
     /// By weight id.
-    pub origins: Vec<Origin>,
-    /// For weights that may be cut only between heads, the rows in a head, by id.
+    pub origins: BTreeMap<usize, Origin>,
+    /// For weights that may be cut only between heads or experts, the rows in one, by id.
     pub grains: BTreeMap<usize, usize>,
     pub trained_context: usize,
+    /// Beyond this context, the same model with other angles.
+    pub long: Option<(usize, Arc<Network>)>,
 }
 
 impl Network {
@@ -59,9 +75,16 @@ impl Network {
                 known.join(", ")
             ));
         };
-        let mut net = Net::new(name, index)?;
-        build(&mut net)?;
-        net.finish()
+        let variant = |long| {
+            let mut net = Net::new(name, index, long)?;
+            build(&mut net)?;
+            Ok::<_, Error>((net.short_context, net.finish()?))
+        };
+        let (short_context, mut network) = variant(false)?;
+        if let Some(context) = short_context {
+            network.long = Some((context, Arc::new(variant(true)?.1)));
+        }
+        Ok(network)
     }
 
     pub fn layers(&self) -> usize {
@@ -88,6 +111,11 @@ impl Network {
 
     /// A run of sections, as a graph of its own.
     pub fn piece(&self, sections: Range<usize>) -> Graph {
-        self.graph.slice(self.cuts[sections.start]..self.cuts[sections.end])
+        let (start, last) = (self.cuts[sections.start], Value(self.cuts[sections.end] - 1));
+        self.graph.extract(&[last], |value| usize::from(value.index() < start)).0
+    }
+
+    pub fn origin(&self, weight: Weight) -> &Origin {
+        &self.origins[&weight.id]
     }
 }

@@ -1,44 +1,48 @@
-//! What an architecture builds with: graph operations whose weights are named by tensor.
-
-use std::collections::BTreeMap;
+//! What an architecture builds with: the parts of a decoder, whose weights are named by tensor.
 
 use super::{
-    Network, Origin,
-    config::{Config, Settings},
-    rope,
+    Network,
+    config::{Config, MAX_SIZE},
+    settings::Settings,
+    tensors::Tensors,
 };
 use crate::{
     Error, Result,
     format::Index,
-    graph::{Builder, Pairing, Value, Weight},
+    graph::{Activation, Builder, Experts, Heads, MAX_EXPERTS, Norm, Pairing, Value, Weight},
 };
 
 pub(super) struct Net<'a> {
     pub config: Config,
     pub graph: Builder,
-    settings: Settings<'a>,
-    index: &'a Index,
+    pub settings: Settings<'a>,
+    pub tensors: Tensors<'a>,
+    /// Whether the tensors are as Hugging Face keeps them, and not converted to GGUF.
+    pub unconverted: bool,
+    pub gains_plus_one: bool,
+    /// Whether to build for a context beyond `short_context`.
+    pub long: bool,
+    /// The context beyond which the model needs other angles, if there is one.
+    pub short_context: Option<usize>,
     /// What tensor names start with in the current section.
     prefix: String,
-    weights: BTreeMap<String, Weight>,
-    origins: Vec<Origin>,
     cuts: Vec<usize>,
-    angles: Option<Value>,
 }
 
 impl<'a> Net<'a> {
-    pub fn new(architecture: &'static str, index: &'a Index) -> Result<Self> {
-        let settings = Settings { architecture, metadata: &index.metadata };
+    pub fn new(architecture: &'static str, index: &'a Index, long: bool) -> Result<Self> {
+        let settings = Settings::new(architecture, &index.metadata);
         Ok(Self {
-            config: Config::read(settings)?,
+            config: Config::read(&settings)?,
             graph: Builder::new(),
             settings,
-            index,
+            tensors: Tensors::new(index),
+            unconverted: index.folder.is_some(),
+            gains_plus_one: false,
+            long,
+            short_context: None,
             prefix: String::new(),
-            weights: BTreeMap::new(),
-            origins: Vec::new(),
             cuts: vec![0],
-            angles: None,
         })
     }
 
@@ -47,95 +51,122 @@ impl<'a> Net<'a> {
         self.prefix = format!("blk.{layer}.");
     }
 
-    pub fn begin_head(&mut self) {
-        self.cuts.push(self.graph.node_count());
-        self.prefix.clear();
-    }
-
     pub fn embed(&mut self) -> Result<Value> {
-        let table = self.weight("token_embd.weight", self.vocabulary(), self.config.width)?;
+        let table = self.tensors.matrix("token_embd.weight", self.vocabulary(), self.config.width)?;
         Ok(self.graph.embed(table))
     }
 
     pub fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
-        let gain = self.weight(&format!("{}{name}.weight", self.prefix), 1, self.config.width)?;
-        Ok(self.graph.rms_norm(x, gain, self.config.epsilon))
+        self.norm_runs(x, name, self.graph.width(x))
     }
 
-    pub fn linear(&mut self, x: Value, name: &str, outputs: usize) -> Result<Value> {
-        let weight = self.weight(&format!("{}{name}.weight", self.prefix), outputs, self.graph.width(x))?;
-        Ok(self.graph.matmul(x, weight))
+    /// Norms each `run` of columns on its own, such as each head.
+    pub fn norm_runs(&mut self, x: Value, name: &str, run: usize) -> Result<Value> {
+        let gain = self.weight(name, 1, run)?;
+        Ok(self.graph.rms_norm(x, Norm { gain, epsilon: self.config.epsilon, plus_one: self.gains_plus_one }))
     }
 
-    /// `pairing` is the one in GGUF files. Hugging Face checkpoints always pair halves.
-    pub fn rope(&mut self, x: Value, pairing: Pairing) -> Result<Value> {
-        let pairing = if self.index.folder.is_some() { Pairing::Halves } else { pairing };
-        let angles = self.angles()?;
-        Ok(self.graph.rope(x, angles, self.config.heads.size, pairing))
+    /// Products of `x` with each named matrix, and its bias if it has one.
+    pub fn linear<const N: usize>(&mut self, x: Value, parts: [(&str, usize); N]) -> Result<[Value; N]> {
+        let mut values = [x; N];
+        for (value, (name, rows)) in values.iter_mut().zip(parts) {
+            let weight = self.weight(name, rows, self.graph.width(x))?;
+            *value = self.graph.matmul(x, weight);
+        }
+        for (value, (name, rows)) in values.iter_mut().zip(parts) {
+            let bias = format!("{}{name}.bias", self.prefix);
+            if self.tensors.has(&bias) {
+                *value = self.graph.bias(*value, self.tensors.matrix(&bias, 1, rows)?);
+            }
+        }
+        Ok(values)
     }
 
-    /// The output projection, which is the embedding table in a model that has none of its own.
+    /// Products of `x` with each of the matrices that one tensor holds.
+    pub fn fused_linear<const N: usize>(&mut self, x: Value, name: &str, rows: [usize; N]) -> Result<[Value; N]> {
+        let weights = self.tensors.fused(&format!("{}{name}.weight", self.prefix), rows, self.graph.width(x))?;
+        Ok(weights.map(|weight| self.graph.matmul(x, weight)))
+    }
+
+    pub fn queries_keys_values(&mut self, x: Value) -> Result<[Value; 3]> {
+        let Heads { queries, keys, size, .. } = self.config.heads;
+        self.linear(x, [("attn_q", queries * size), ("attn_k", keys * size), ("attn_v", keys * size)])
+    }
+
+    /// RoPE, attention and its output matrix. `pairing` is the one in GGUF files; Hugging Face
+    /// checkpoints always pair halves.
+    pub fn attend(&mut self, [q, k, v]: [Value; 3], angles: Value, pairing: Pairing, heads: Heads) -> Result<Value> {
+        let pairing = if self.unconverted { Pairing::Halves } else { pairing };
+        let [q, k] = [q, k].map(|x| self.graph.rope(x, angles, heads.size, pairing));
+        let attended = self.graph.attention(q, k, v, heads);
+        Ok(self.linear(attended, [("attn_output", self.config.width)])?[0])
+    }
+
+    /// The sliding window, if it is shorter than the context.
+    pub fn window(&self) -> Result<Option<usize>> {
+        Ok(self.settings.get("attention.sliding_window")?.filter(|window| (1..self.config.context).contains(window)))
+    }
+
+    pub fn feed_forward(&mut self, x: Value, activation: Activation) -> Result<Value> {
+        let gate_and_up = self.linear(x, [("ffn_gate", self.config.hidden), ("ffn_up", self.config.hidden)])?;
+        self.gate_and_down(gate_and_up, activation)
+    }
+
+    pub fn gate_and_down(&mut self, [gate, up]: [Value; 2], activation: Activation) -> Result<Value> {
+        self.expect(activation)?;
+        let gated = self.graph.gated(gate, up, activation);
+        Ok(self.linear(gated, [("ffn_down", self.config.width)])?[0])
+    }
+
+    /// A mixture of experts if the settings name any, and else one feed-forward network. `normalise`
+    /// is whether the architecture makes the chosen experts' shares add up to one.
+    pub fn experts_or_feed_forward(&mut self, x: Value, normalise: bool) -> Result<Value> {
+        if self.settings.nonzero("expert_count")?.is_none() {
+            return self.feed_forward(x, Activation::Silu);
+        }
+        self.expect(Activation::Silu)?;
+        let count = self.settings.size("expert_count", None, MAX_EXPERTS)?;
+        let used = self.settings.size("expert_used_count", None, count)?;
+        let hidden = self.settings.size("expert_feed_forward_length", Some(self.config.hidden), MAX_SIZE)?;
+        let [logits] = self.linear(x, [("ffn_gate_inp", count)])?;
+        let routes = self.graph.route(logits, used, self.settings.get("expert_weights_norm")?.unwrap_or(normalise));
+        let (width, layer) = (self.config.width, &self.prefix);
+        let gate = self.tensors.stack(layer, "gate", [width, hidden, count])?;
+        let up = self.tensors.stack(layer, "up", [width, hidden, count])?;
+        let down = self.tensors.stack(layer, "down", [hidden, width, count])?;
+        Ok(self.graph.mixture(x, routes, Experts::new(gate, up, down, count)))
+    }
+
+    /// The last norm and the output matrix, which is the embedding table in a model without its own.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
-        let untied = self.has("output.weight") || self.settings.get("tied_output")? == Some(false);
-        self.linear(x, if untied { "output" } else { "token_embd" }, self.vocabulary())
+        self.cuts.push(self.graph.node_count());
+        self.prefix.clear();
+        let untied = self.tensors.has("output.weight") || self.settings.get("tied_output")? == Some(false);
+        let x = self.norm(x, "output_norm")?;
+        Ok(self.linear(x, [(if untied { "output" } else { "token_embd" }, self.vocabulary())])?[0])
     }
 
     pub fn finish(mut self) -> Result<Network> {
-        let Settings { architecture, metadata } = self.settings;
-        if let Some((_, tensor)) = self.index.tensors.iter().find(|(name, _)| !self.weights.contains_key(*name)) {
-            let problem = format!(
-                "tensor {:?} has no place in the {architecture} architecture, and ignoring it would change the \
-                 results; use another model",
-                tensor.name
-            );
-            return Err(Error::unsupported(&metadata.file, problem));
-        }
+        let Settings { architecture, metadata, .. } = self.settings;
+        self.settings.refuse_unread()?;
+        self.tensors.refuse_unused(architecture)?;
         self.cuts.push(self.graph.node_count());
         let graph = self.graph.finish().map_err(|mistake| Error::unsupported(&metadata.file, mistake))?;
-        let grains = graph.weights_in_heads().map(|(weight, head_size)| (weight.id, head_size)).collect();
-        Ok(Network {
-            architecture,
-            graph,
-            grains,
-            cuts: self.cuts,
-            origins: self.origins,
-            trained_context: self.config.context,
-        })
+        let (grains, cuts, origins) = (graph.grains(), self.cuts, self.tensors.origins);
+        Ok(Network { architecture, graph, grains, cuts, origins, trained_context: self.config.context, long: None })
     }
 
-    fn angles(&mut self) -> Result<Value> {
-        if let Some(angles) = self.angles {
-            return Ok(angles);
-        }
-        const DIVISORS: &str = "rope_freqs.weight";
-        let frequencies = rope::frequencies(self.settings, self.config.heads.size)?;
-        let divisors = self.has(DIVISORS).then(|| self.weight(DIVISORS, 1, frequencies.len())).transpose()?;
-        Ok(*self.angles.insert(self.graph.angles(&frequencies, divisors)))
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.index.tensors.contains_key(name)
+    /// Refuses settings that name another activation than the architecture's.
+    fn expect(&self, activation: Activation) -> Result<()> {
+        self.settings
+            .only("hidden_activation", if activation == Activation::Gelu { "gelu_pytorch_tanh" } else { "silu" })
     }
 
     fn vocabulary(&self) -> usize {
-        self.index.tensors.get("token_embd.weight").and_then(|table| table.shape.get(1)).copied().unwrap_or(1)
+        self.tensors.shape("token_embd.weight").and_then(|shape| shape.get(1)).copied().unwrap_or(1)
     }
 
     fn weight(&mut self, name: &str, rows: usize, columns: usize) -> Result<Weight> {
-        let metadata = self.settings.metadata;
-        let tensor = self.index.tensors.get(name);
-        let tensor = tensor.ok_or_else(|| metadata.invalid(format!("tensor {name:?} is missing")))?;
-        let mut shape = tensor.shape.clone();
-        shape.resize(shape.len().max(2), 1);
-        if shape[..2] != [columns, rows] || shape[2..].iter().any(|&length| length != 1) {
-            let name = &tensor.name;
-            let problem =
-                format!("tensor {name:?} has the shape {shape:?}, but the settings call for {:?}", [columns, rows]);
-            return Err(metadata.invalid(problem));
-        }
-        Ok(*self.weights.entry(name.to_owned()).or_insert_with(|| {
-            self.origins.push(Origin { name: tensor.name.clone(), part: tensor.part, offset: tensor.offset });
-            self.graph.weight(tensor.dtype, rows, columns)
-        }))
+        self.tensors.matrix(&format!("{}{name}.weight", self.prefix), rows, columns)
     }
 }

@@ -1,38 +1,103 @@
-//! The frequencies of rotary position embeddings, with their scalings for long contexts.
+//! The angles of rotary position embeddings, with their scalings for long contexts.
 
 use std::f64::consts::TAU;
 
-use super::config::Settings;
-use crate::Result;
+use super::{Net, config::MAX_SIZE};
+use crate::{Result, graph::Value};
 
-/// Radians a position, for each rotated pair of a head.
-pub(super) fn frequencies(settings: Settings<'_>, head_size: usize) -> Result<Vec<f32>> {
-    let share = settings.positive("rope.dimension_share", Some(1.0))?;
-    let rotated = settings.size("rope.dimension_count", Some((head_size as f64 * share) as usize), head_size)?;
-    let base = settings.positive("rope.freq_base", Some(10_000.0))?;
-    settings.only("rope.scaling.attn_factor", 1.0)?;
-    let scale = scaling(settings)?;
-    Ok((0..rotated / 2).map(|pair| scale(base.powf(-2.0 * pair as f64 / rotated as f64)) as f32).collect())
+/// In a GGUF, divisors for the frequencies: Llama 3's, and LongRoPE's for short and long contexts.
+const DIVISORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
+
+impl Net<'_> {
+    /// The angles that the settings describe. `base` is the architecture's default.
+    pub fn angles(&mut self, base: f64) -> Result<Value> {
+        let base = self.settings.positive("rope.freq_base", Some(base))?;
+        let mut frequencies = self.frequencies(base)?;
+        let mut magnitude = self.settings.nonzero("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let mut divisors = DIVISORS[0];
+        // Older writers use another key, and name no type.
+        let factor = self.settings.nonzero("rope.scaling.factor")?.or(self.settings.nonzero("rope.scale_linear")?);
+        let listed = self.settings.get::<Vec<f64>>("rope.scaling.long_factors")?.is_some();
+        match self.settings.get("rope.scaling.type")?.unwrap_or("linear") {
+            _ if listed || self.tensors.has(DIVISORS[2]) => {
+                magnitude *= self.long_rope(&mut frequencies, factor)?;
+                DIVISORS[1..].iter().for_each(|name| self.tensors.pass_over(name));
+                divisors = DIVISORS[1 + usize::from(self.long)];
+            }
+            "none" | "default" => {}
+            "linear" => frequencies.iter_mut().for_each(|it| *it /= factor.unwrap_or(1.0)),
+            "llama3" => self.llama3(&mut frequencies, factor.unwrap_or(1.0))?,
+            "yarn" => magnitude *= self.yarn(&mut frequencies, base, factor.unwrap_or(1.0))?,
+            other => return Err(self.settings.unsupported("rope.scaling.type", other)),
+        }
+        let magnitude = self.settings.get("rope.scaling.magnitude")?.unwrap_or(magnitude);
+        let stored = self.tensors.has(divisors) || (divisors != DIVISORS[0] && !listed);
+        let divisors = stored.then(|| self.tensors.matrix(divisors, 1, frequencies.len())).transpose()?;
+        Ok(self.graph.angles(&singles(frequencies), divisors, magnitude as f32))
+    }
+
+    /// Angles without any scaling.
+    pub fn plain_angles(&mut self, base: f64) -> Result<Value> {
+        Ok(self.graph.angles(&singles(self.frequencies(base)?), None, 1.0))
+    }
+
+    /// Radians a position, for each rotated pair of a head.
+    fn frequencies(&self, base: f64) -> Result<Vec<f64>> {
+        let (size, share) = (self.config.heads.size, self.settings.positive("rope.dimension_share", Some(1.0))?);
+        let rotated = self.settings.size("rope.dimension_count", Some((size as f64 * share) as usize), size)?;
+        Ok((0..rotated / 2).map(|pair| base.powf(-2.0 * pair as f64 / rotated as f64)).collect())
+    }
+
+    fn original_context(&self) -> Result<usize> {
+        self.settings.size("rope.scaling.original_context_length", Some(self.config.context), MAX_SIZE)
+    }
+
+    /// Pairs that turned many times in the original context are kept, and slow ones are stretched.
+    fn llama3(&self, frequencies: &mut [f64], factor: f64) -> Result<()> {
+        let context = self.original_context()? as f64;
+        let low = self.settings.positive("rope.scaling.low_freq_factor", None)?;
+        let high = self.settings.positive("rope.scaling.high_freq_factor", None)?;
+        for frequency in frequencies {
+            let kept = ((context * *frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+            *frequency *= kept + (1.0 - kept) / factor;
+        }
+        Ok(())
+    }
+
+    /// The same idea, with a ramp over the pairs' numbers. Returns the magnitude.
+    fn yarn(&self, frequencies: &mut [f64], base: f64, factor: f64) -> Result<f64> {
+        let (context, pairs) = (self.original_context()? as f64, frequencies.len() as f64);
+        let pair_turning = |key, default| {
+            self.settings.positive(key, Some(default)).map(|turns| pairs * (context / (turns * TAU)).ln() / base.ln())
+        };
+        let mut low = pair_turning("rope.scaling.yarn_beta_fast", 32.0)?;
+        let mut high = pair_turning("rope.scaling.yarn_beta_slow", 1.0)?;
+        if self.settings.get("rope.scaling.yarn_truncate")?.unwrap_or(true) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+        for (pair, frequency) in frequencies.iter_mut().enumerate() {
+            let stretched = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+            *frequency *= 1.0 - stretched + stretched / factor;
+        }
+        Ok(1.0 + 0.1 * factor.max(1.0).ln())
+    }
+
+    /// A learnt divisor for each pair. Returns the magnitude, which a GGUF states instead.
+    fn long_rope(&mut self, frequencies: &mut [f64], factor: Option<f64>) -> Result<f64> {
+        let original = *self.short_context.insert(self.original_context()?) as f64;
+        if !self.unconverted {
+            return Ok(1.0);
+        }
+        let key = if self.long { "rope.scaling.long_factors" } else { "rope.scaling.short_factors" };
+        let divisors = self.settings.get::<Vec<f64>>(key)?.filter(|it| it.len() == frequencies.len());
+        let divisors = divisors.ok_or_else(|| self.settings.invalid(key, "needs a number for each rotated pair"))?;
+        frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        let factor = factor.unwrap_or(self.config.context as f64 / original).max(1.0);
+        Ok((1.0 + factor.ln() / original.ln()).sqrt())
+    }
 }
 
-fn scaling(settings: Settings<'_>) -> Result<Box<dyn Fn(f64) -> f64>> {
-    // Writers put 0 for "no scaling"; older ones use another key, and name no type.
-    let factor = settings.get("rope.scaling.factor")?.or(settings.get("rope.scale_linear")?);
-    let factor: f64 = factor.filter(|&factor| factor > 0.0).unwrap_or(1.0);
-    Ok(match settings.get("rope.scaling.type")?.unwrap_or("linear") {
-        "none" | "default" => Box::new(|frequency| frequency),
-        "linear" => Box::new(move |frequency| frequency / factor),
-        // Pairs that turned many times in the original context are kept, and slow ones are
-        // stretched. A GGUF stores the outcome as a tensor of divisors instead.
-        "llama3" => {
-            let context = settings.positive("rope.scaling.original_context_length", None)?;
-            let low = settings.positive("rope.scaling.low_freq_factor", None)?;
-            let high = settings.positive("rope.scaling.high_freq_factor", None)?;
-            Box::new(move |frequency| {
-                let kept = ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            })
-        }
-        other => return Err(settings.unsupported("rope.scaling.type", other)),
-    })
+fn singles(numbers: Vec<f64>) -> Vec<f32> {
+    numbers.into_iter().map(|number| number as f32).collect()
 }

@@ -57,6 +57,8 @@ impl CacheType {
 }
 
 /// One attention layer's memory of earlier positions.
+///
+/// With a window it is a ring: a position's row is its remainder by the number of rows.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cache {
@@ -70,6 +72,10 @@ impl Cache {
     /// A cache in these buffers.
     pub fn new(keys: Buffer, values: Buffer) -> Self {
         Self { keys, values }
+    }
+
+    pub(crate) fn rows(&self, row_bytes: usize) -> usize {
+        self.keys.len().min(self.values.len()) / row_bytes
     }
 }
 
@@ -89,10 +95,10 @@ pub struct Bindings {
     pub cache_type: CacheType,
     /// At least [`scratch_bytes`](super::Backend::scratch_bytes). Programs of one device may share it.
     pub scratch: Buffer,
-    /// A row of `f32` for each token, if the graph has an input.
-    pub input: Option<Buffer>,
-    /// Receives a row of `f32` for each token.
-    pub output: Buffer,
+    /// By slot, a row of `f32` for each token.
+    pub inputs: Vec<Buffer>,
+    /// Each receives a row of `f32` for each token, after all inputs have been read.
+    pub outputs: Vec<Buffer>,
 }
 
 /// One run of a program.
@@ -142,10 +148,19 @@ pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
 }
 
 impl Bindings {
-    /// Bindings with no weights, caches or input yet, for steps of `tokens` tokens at position zero.
+    /// Bindings with no weights, caches or inputs yet, for steps of `tokens` tokens at position zero.
     pub fn new(tokens: usize, scratch: Buffer, output: Buffer) -> Self {
         let (weights, caches, cache_type) = Default::default();
-        Self { tokens, context: tokens, weights, caches, cache_type, scratch, input: None, output }
+        Self {
+            tokens,
+            context: tokens,
+            weights,
+            caches,
+            cache_type,
+            scratch,
+            inputs: Vec::new(),
+            outputs: vec![output],
+        }
     }
 
     /// Checks that running `graph` stays inside every buffer. Backends then trust the sizes.
@@ -156,46 +171,47 @@ impl Bindings {
         let bindable =
             |buffer: &Buffer, bytes| holds(buffer, bytes) && buffer.offset().is_multiple_of(BUFFER_ALIGNMENT);
         require!(tokens > 0, "a step needs at least one token");
-        for node in graph.nodes() {
-            require!(rows(node.width) <= limit, "{tokens} rows of {} exceed what {name} can bind", node.width);
-        }
+        require!(rows(graph.widest()) <= limit, "{tokens} rows of {} exceed what {name} can bind", graph.widest());
         require!(bindable(&self.scratch, scratch), "the scratch must be {scratch} aligned, writable bytes");
-        require!(holds(&self.output, rows(graph.output_width())), "the output is too small, or read-only");
-        if let Some(width) = graph.input_width() {
-            let fits = self.input.as_ref().is_some_and(|input| input.len() >= rows(width));
-            require!(fits, "the input must be {tokens} rows of {width}");
+        require!(self.outputs.len() == graph.outputs().len(), "the graph has {} outputs", graph.outputs().len());
+        for (buffer, &value) in self.outputs.iter().zip(graph.outputs()) {
+            require!(holds(buffer, rows(graph.width(value))), "the output is too small, or read-only");
+        }
+        for (slot, width) in graph.input_widths().enumerate() {
+            let fits = self.inputs.get(slot).is_some_and(|input| input.len() >= rows(width));
+            require!(fits, "input {slot} must be {tokens} rows of {width}");
         }
         self.cache_type.check(graph)?;
         for (number, heads) in graph.caches() {
-            let bytes = self.context.saturating_mul(self.cache_type.row_bytes(heads.cache_width()));
-            let cache = self.caches.get(&number);
-            let fits = cache.is_some_and(|cache| bindable(&cache.keys, bytes) && bindable(&cache.values, bytes));
+            let row_bytes = self.cache_type.row_bytes(heads.cache_width());
+            let bytes = heads.cache_rows(self.context, tokens).saturating_mul(row_bytes);
+            let fits = |cache: &Cache| {
+                let reached = cache.rows(row_bytes).min(self.context) * row_bytes;
+                bindable(&cache.keys, bytes) && bindable(&cache.values, bytes) && reached <= limit
+            };
             require!(
-                fits && bytes <= limit,
+                self.caches.get(&number).is_some_and(fits),
                 "cache {number} needs two aligned buffers of {bytes} that {name} can bind"
             );
         }
-        let mut vocabulary = None;
+        let (mut vocabulary, grains) = (None::<usize>, graph.grains());
         for node in graph.nodes() {
-            let Some(weight) = node.op.weight() else { continue };
-            self.check_shards(weight, device)?;
-            match node.op {
-                Op::Embed { table } => vocabulary = Some(table.rows.min(vocabulary.unwrap_or(usize::MAX))),
-                Op::MatMul { .. } => {}
-                _ => {
-                    let aligned = self.weights[&weight.id][0].buffer.offset().is_multiple_of(BUFFER_ALIGNMENT);
-                    require!(aligned, "vector {} must start at a multiple of {BUFFER_ALIGNMENT}", weight.id);
+            let grain = |weight: Weight| match node.op {
+                Op::Embed { .. } | Op::MatMul { .. } | Op::Mixture { .. } => {
+                    Some(*grains.get(&weight.id).unwrap_or(&1))
                 }
+                _ => None,
+            };
+            node.op.weights().into_iter().try_for_each(|weight| self.check_shards(weight, grain(weight), device))?;
+            if let Op::Embed { vocabulary: size, .. } = node.op {
+                vocabulary = Some(size.min(vocabulary.unwrap_or(size)));
             }
-        }
-        for (weight, head_size) in graph.weights_in_heads() {
-            let whole = self.weights[&weight.id].iter().all(|shard| shard.rows.start % head_size == 0);
-            require!(whole, "weight {} must be cut between heads, at multiples of {head_size} rows", weight.id);
         }
         Ok(StepLimits { tokens, context: graph.caches().next().map(|_| self.context), vocabulary })
     }
 
-    fn check_shards(&self, weight: Weight, device: &Capabilities) -> Result<()> {
+    /// A matrix has a `grain`, the rows between which it may be cut. A vector has none.
+    fn check_shards(&self, weight: Weight, grain: Option<usize>, device: &Capabilities) -> Result<()> {
         let mut next = 0;
         for Shard { rows, buffer } in self.weights.get(&weight.id).into_iter().flatten() {
             let bytes = rows.len().saturating_mul(weight.row_bytes());
@@ -205,6 +221,16 @@ impl Bindings {
                 weight.id,
                 device.name
             );
+            let id = weight.id;
+            match grain {
+                Some(grain) => {
+                    require!(rows.start % grain == 0, "weight {id} must be cut at multiples of {grain} rows")
+                }
+                None => require!(
+                    buffer.offset().is_multiple_of(BUFFER_ALIGNMENT),
+                    "vector {id} must start at a multiple of {BUFFER_ALIGNMENT}"
+                ),
+            }
             next = rows.end;
         }
         require!(next == weight.rows, "the shards of weight {} hold {next} of its {} rows", weight.id, weight.rows);

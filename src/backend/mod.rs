@@ -27,6 +27,27 @@ pub trait Backend: Send + Sync {
     /// Bytes that [`allocate`](Self::allocate) can safely hand out now.
     fn free_memory(&self) -> usize;
 
+    /// Bytes of host memory that it can safely import or allocate now.
+    fn free_host_memory(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Bytes a second that it reads of its own memory, by which layers are shared among devices.
+    /// It may take a moment to measure.
+    fn speed(&self) -> Option<f64> {
+        None
+    }
+
+    /// Keeps a measurement for later runs, if it has somewhere to.
+    fn remember(&self, _key: &str, _value: f64) -> Result<()> {
+        Ok(())
+    }
+
+    /// What [`remember`](Self::remember) kept.
+    fn recall(&self, _key: &str) -> Option<f64> {
+        None
+    }
+
     /// Allocates the device's own memory. The contents are undefined.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
@@ -75,6 +96,8 @@ pub struct Capabilities {
     pub import_alignment: Option<usize>,
     /// The most memory that its allocator takes beyond what is asked for.
     pub allocator_slack: usize,
+    /// The fewest tokens in a step at which it reaches about its full speed.
+    pub efficient_batch: usize,
 }
 
 impl Capabilities {
@@ -87,6 +110,7 @@ impl Capabilities {
             max_binding: usize::MAX,
             import_alignment: None,
             allocator_slack: 0,
+            efficient_batch: 16,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Builds a graph, checking each shape on the way.
 
-use super::{Graph, Heads, MAX_TOP_K, Node, Op, Pairing, Value, Weight};
+use super::{Activation, Experts, Graph, Heads, MAX_EXPERTS, MAX_TOP_K, Node, Norm, Op, Pairing, Value, Weight};
 use crate::{DType, Error, Result, error::require};
 
 /// Far above any real model, and small enough that an index is exact in an `f32`.
@@ -13,6 +13,7 @@ const MAX_HEAD_SIZE: usize = 512;
 pub struct Builder {
     nodes: Vec<Node>,
     weights: usize,
+    inputs: usize,
     caches: usize,
     mistake: Option<Error>,
 }
@@ -29,19 +30,20 @@ impl Builder {
         Weight { id: self.weights - 1, dtype, rows, columns }
     }
 
-    /// See [`Op::Input`].
+    /// See [`Op::Input`]. Each call takes the next slot, counting up from zero.
     pub fn input(&mut self, width: usize) -> Value {
-        self.push(Op::Input, width)
+        self.inputs += 1;
+        self.push(Op::Input { slot: self.inputs - 1 }, width)
     }
 
     /// See [`Op::Embed`].
     pub fn embed(&mut self, table: Weight) -> Value {
-        self.push(Op::Embed { table }, table.columns)
+        self.push(Op::Embed { table, first: 0, vocabulary: table.rows }, table.columns)
     }
 
     /// See [`Op::RmsNorm`].
-    pub fn rms_norm(&mut self, x: Value, gain: Weight, epsilon: f32) -> Value {
-        self.push(Op::RmsNorm { x, gain, epsilon }, self.width(x))
+    pub fn rms_norm(&mut self, x: Value, norm: Norm) -> Value {
+        self.push(Op::RmsNorm { x, norm }, self.width(x))
     }
 
     /// See [`Op::MatMul`].
@@ -49,9 +51,19 @@ impl Builder {
         self.push(Op::MatMul { x, weight }, weight.rows)
     }
 
+    /// See [`Op::Bias`].
+    pub fn bias(&mut self, x: Value, bias: Weight) -> Value {
+        self.push(Op::Bias { x, bias }, self.width(x))
+    }
+
+    /// See [`Op::Scale`].
+    pub fn scale(&mut self, x: Value, factor: f32) -> Value {
+        self.push(Op::Scale { x, factor }, self.width(x))
+    }
+
     /// See [`Op::Angles`].
-    pub fn angles(&mut self, frequencies: &[f32], divisors: Option<Weight>) -> Value {
-        self.push(Op::Angles { frequencies: frequencies.into(), divisors }, 2 * frequencies.len())
+    pub fn angles(&mut self, frequencies: &[f32], divisors: Option<Weight>, magnitude: f32) -> Value {
+        self.push(Op::Angles { frequencies: frequencies.into(), divisors, magnitude }, 2 * frequencies.len())
     }
 
     /// See [`Op::Rope`].
@@ -66,8 +78,8 @@ impl Builder {
     }
 
     /// See [`Op::Gated`].
-    pub fn gated(&mut self, gate: Value, up: Value) -> Value {
-        self.push(Op::Gated { gate, up }, self.width(gate))
+    pub fn gated(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
+        self.push(Op::Gated { gate, up, activation }, self.width(gate))
     }
 
     /// See [`Op::Add`].
@@ -80,10 +92,21 @@ impl Builder {
         self.push(Op::TopK { x, count }, count.saturating_mul(2))
     }
 
+    /// See [`Op::Route`].
+    pub fn route(&mut self, x: Value, count: usize, normalise: bool) -> Value {
+        self.push(Op::Route { x, count, normalise }, count.saturating_mul(2))
+    }
+
+    /// See [`Op::Mixture`].
+    pub fn mixture(&mut self, x: Value, routes: Value, experts: Experts) -> Value {
+        self.push(Op::Mixture { x, routes, experts }, experts.down.rows / experts.count.max(1))
+    }
+
     /// The graph, whose output is the last value built.
     pub fn finish(self) -> Result<Graph> {
         require!(!self.nodes.is_empty(), "a graph needs at least one operation");
-        self.mistake.map_or(Ok(Graph { nodes: self.nodes }), Err)
+        let outputs = vec![Value(self.nodes.len() - 1)];
+        self.mistake.map_or(Ok(Graph { nodes: self.nodes, outputs }), Err)
     }
 
     pub(crate) fn node_count(&self) -> usize {
@@ -111,19 +134,20 @@ impl Builder {
             Ok(())
         };
         match *op {
-            Op::Input => require!(self.nodes.iter().all(|node| node.op != Op::Input), "a graph has only one input"),
-            Op::Embed { table } => check_matrix(table)?,
-            Op::RmsNorm { gain, .. } => {
+            Op::Input { .. } | Op::Angles { divisors: None, .. } => {}
+            Op::Embed { table, .. } => check_matrix(table)?,
+            Op::RmsNorm { norm: Norm { gain, .. }, .. } => {
                 check_vector(gain)?;
                 check_matrix(gain)?;
                 require!(width.is_multiple_of(gain.columns), "a gain of {} cannot norm {width} columns", gain.columns);
             }
             Op::MatMul { x, weight } => check_matrix(weight).and(fits(x, weight.columns))?,
+            Op::Bias { x, bias } => check_vector(bias).and(fits(x, bias.columns))?,
+            Op::Scale { factor, .. } => require!(factor.is_normal(), "{factor} cannot be a scale"),
             Op::Angles { divisors: Some(divisors), .. } => {
                 check_vector(divisors)?;
                 require!(2 * divisors.columns == width, "each rotary frequency needs one divisor");
             }
-            Op::Angles { divisors: None, .. } => {}
             Op::Rope { angles, head_size, .. } => {
                 let rotated = self.width(angles);
                 require!(
@@ -140,14 +164,29 @@ impl Builder {
                     size % 8 == 0 && size <= MAX_HEAD_SIZE,
                     "a head size must be a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
                 );
+                require!(heads.window.is_none_or(|it| (1..=MAX_WIDTH).contains(&it)), "{heads:?} has no usable window");
                 require!(queries.is_multiple_of(keys), "{queries} query heads cannot share {keys} key heads");
                 fits(q, queries.saturating_mul(size))?;
                 fits(k, heads.cache_width()).and(fits(v, heads.cache_width()))?;
             }
             Op::Gated { up: other, .. } | Op::Add { b: other, .. } => fits(other, width)?,
-            Op::TopK { x, count } => {
+            Op::TopK { x, count } | Op::Route { x, count, .. } => {
                 let most = MAX_TOP_K.min(self.width(x));
                 require!(count <= most, "top-k can select at most {most} here, not {count}");
+            }
+            Op::Mixture { x, routes, experts } => {
+                let Experts { gate, up, down, count, first, total, .. } = experts;
+                experts.stacks().into_iter().try_for_each(check_matrix)?;
+                require!(
+                    (1..=total).contains(&count) && total <= MAX_EXPERTS && first < total,
+                    "a layer can have from 1 to {MAX_EXPERTS} experts, not {count} of {total}"
+                );
+                require!(
+                    [gate.rows, up.rows, down.rows] == [down.columns, down.columns, width].map(|rows| count * rows),
+                    "the stacks of {experts:?} do not fit each other"
+                );
+                fits(x, gate.columns).and(fits(x, up.columns))?;
+                fits(routes, self.width(routes).next_multiple_of(2).min(2 * MAX_TOP_K))?;
             }
         }
         Ok(())

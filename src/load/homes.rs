@@ -75,14 +75,14 @@ impl Finder<'_> {
     /// Whole weights, at their offsets in the source.
     fn whole<'w>(&self, weights: impl IntoIterator<Item = &'w Weight>) -> Vec<Span> {
         let span = |&weight: &Weight| {
-            let offset = self.network.origins[weight.id].offset;
+            let offset = self.network.origin(weight).runs[0].offset;
             Span { weight, grain: self.network.grain(weight), rows: 0..weight.rows, offset }
         };
         weights.into_iter().map(span).collect()
     }
 
     fn deliver(&mut self, device: usize, span: &Span, target: Target) {
-        let origin = &self.network.origins[span.weight.id];
+        let origin = &self.network.origin(span.weight).runs[0];
         let start = origin.offset + span.rows.start * span.weight.row_bytes();
         let bytes = start..start + span.bytes().len();
         self.homes.deliveries.push(Delivery { part: origin.part, bytes, device, target });
@@ -123,7 +123,7 @@ impl Finder<'_> {
         let mut all = Imported::default();
         for (part, reader) in routes.readers.iter().enumerate() {
             let Some(view) = &reader.view else { continue };
-            let spans = self.whole(on_host.iter().filter(|weight| self.network.origins[weight.id].part == part));
+            let spans = self.whole(on_host.iter().filter(|weight| self.network.origin(**weight).runs[0].part == part));
             let Imported { shards, left_over } = windows::import(backend, view, &spans, alignment, chunk)?;
             all.shards.extend(shards);
             all.left_over.extend(left_over);

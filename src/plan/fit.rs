@@ -136,7 +136,7 @@ impl<'a> Planner<'a> {
         let mut padded = Vec::new();
         for device in rooms.iter().map(|room| room.backend.capabilities()) {
             let sizes = network.graph.weights().into_iter().map(|weight| {
-                let (name, grain) = (&network.origins[weight.id].name, network.grain(weight));
+                let (name, grain) = (&network.origin(weight).name, network.grain(weight));
                 if (grain * weight.row_bytes()).max(4 * weight.rows) > device.max_shard() {
                     return Err(Error::DoesNotFit(format!(
                         "{} cannot bind tensor {name:?}; choose another --device",

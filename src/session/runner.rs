@@ -78,7 +78,13 @@ impl Runner {
             let output = hand_overs.get(index).map_or(hidden, |next| next.views[0].clone());
             let input = index.checked_sub(1).map(|previous| hand_overs[previous].views[1].clone());
             let (weights, cache_type) = (weights[index].clone(), sizes.cache_type);
-            all_bindings.push(Bindings { weights, caches, cache_type, input, ..Bindings::new(1, scratch, output) });
+            all_bindings.push(Bindings {
+                weights,
+                caches,
+                cache_type,
+                inputs: Vec::from_iter(input),
+                ..Bindings::new(1, scratch, output)
+            });
             bodies.push(Stage::new(share.room.backend.clone(), graph, all_bindings[index].clone()));
         }
 
@@ -86,7 +92,7 @@ impl Runner {
         let (backend, body) = (&shares[last].room.backend, all_bindings.swap_remove(last));
         let output = backend.allocate_host(4 * (sizes.logit_rows * network.vocabulary()).max(2 * MAX_TOP_K))?;
         let results = output.host()?.clone();
-        let bindings = Bindings { input: Some(body.output.clone()), output, ..body };
+        let bindings = Bindings { inputs: body.outputs.clone(), outputs: vec![output], ..body };
         let head = Stage::new(backend.clone(), network.piece(head_section..head_section + 1), bindings);
         Ok(Self { sizes: *sizes, vocabulary: network.vocabulary(), row_bytes, bodies, hand_overs, head, results })
     }

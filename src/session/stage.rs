@@ -55,10 +55,14 @@ impl Stage {
     }
 
     fn compile(&self, shape: Shape) -> Result<Box<dyn Program>> {
-        let skipped = 4 * shape.first_row * self.graph.input_width().unwrap_or(0);
-        let input =
-            self.bindings.input.as_ref().map(|input| input.slice(skipped, input.len() - skipped)).transpose()?;
-        let bindings = Bindings { tokens: shape.tokens, context: shape.context, input, ..self.bindings.clone() };
+        let skipped = 4 * shape.first_row * self.graph.input_widths().sum::<usize>();
+        let inputs = self
+            .bindings
+            .inputs
+            .iter()
+            .map(|input| input.slice(skipped, input.len() - skipped))
+            .collect::<Result<_>>()?;
+        let bindings = Bindings { tokens: shape.tokens, context: shape.context, inputs, ..self.bindings.clone() };
         match shape.top_k {
             Some(count) => self.backend.compile(&self.graph.then_top_k(count), &bindings),
             None => self.backend.compile(&self.graph, &bindings),

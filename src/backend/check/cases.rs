@@ -3,7 +3,7 @@
 use crate::{
     DType, Result,
     backend::CacheType,
-    graph::{Builder, Graph, Heads, Pairing, Value},
+    graph::{Activation, Builder, Experts, Graph, Heads, Norm, Pairing, Value},
 };
 
 /// One step of a graph.
@@ -74,13 +74,37 @@ pub(crate) struct Layer {
     pub heads: Heads,
     pub rotated: usize,
     pub pairing: Pairing,
+    pub extra: Extra,
+    /// How many experts there are, and how many a token uses.
+    pub experts: Option<(usize, usize)>,
+}
+
+/// What some architectures add to a layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Extra {
+    None,
+    Biases,
+    RowNorms,
+    /// Norms of heads and of both results, gains plus one, GELU and scaled results.
+    HeadNorms,
 }
 
 impl Layer {
     /// A layer of Llama 3 8B.
     pub fn typical(dtype: DType) -> Self {
         let heads = Heads::new(32, 8, 128);
-        Self { dtype, values_dtype: dtype, width: 4096, hidden: 14336, heads, rotated: 128, pairing: Pairing::Adjacent }
+        let (pairing, extra) = (Pairing::Adjacent, Extra::None);
+        Self {
+            dtype,
+            values_dtype: dtype,
+            width: 4096,
+            hidden: 14336,
+            heads,
+            rotated: 128,
+            pairing,
+            extra,
+            experts: None,
+        }
     }
 
     pub fn build(&self, g: &mut Builder) -> Value {
@@ -92,20 +116,35 @@ impl Layer {
     fn attention(&self, g: &mut Builder, x: Value) -> Value {
         let Heads { queries, keys, size, .. } = self.heads;
         let h = norm(g, x, DType::F32, self.width);
-        let angles = g.angles(&frequencies(self.rotated), None);
+        let angles = g.angles(&frequencies(self.rotated), None, 1.0);
         let [q, k, v] = [(self.dtype, queries), (self.dtype, keys), (self.values_dtype, keys)]
             .map(|(dtype, count)| project(g, h, dtype, count * size));
+        let [q, k, v] = match self.extra {
+            Extra::None => [q, k, v],
+            Extra::Biases => [q, k, v].map(|it| bias(g, it, DType::F16)),
+            Extra::RowNorms => [norm(g, q, DType::F32, queries * size), norm(g, k, DType::F32, keys * size), v],
+            Extra::HeadNorms => [norm_plus_one(g, q, size), norm_plus_one(g, k, size), v],
+        };
         let [q, k] = [q, k].map(|it| g.rope(it, angles, size, self.pairing));
         let h = g.attention(q, k, v, self.heads);
         let h = project(g, h, self.dtype, self.width);
+        let h = if self.extra == Extra::HeadNorms { norm_plus_one(g, h, self.width) } else { h };
         g.add(x, h)
     }
 
     fn feed_forward(&self, g: &mut Builder, x: Value) -> Value {
         let h = norm(g, x, DType::BF16, self.width);
-        let [gate, up] = [(); 2].map(|()| project(g, h, self.dtype, self.hidden));
-        let h = g.gated(gate, up);
-        let h = project(g, h, self.dtype, self.width);
+        let h = if let Some((count, used)) = self.experts {
+            let logits = project(g, h, DType::F32, count);
+            let routes = g.route(logits, used, true);
+            let experts = experts(g, [self.dtype, self.dtype, self.values_dtype], self.width, self.hidden, count);
+            g.mixture(h, routes, experts)
+        } else {
+            let [gate, up] = [(); 2].map(|()| project(g, h, self.dtype, self.hidden));
+            let h = g.gated(gate, up, if self.extra == Extra::HeadNorms { Activation::Gelu } else { Activation::Silu });
+            project(g, h, self.dtype, self.width)
+        };
+        let h = if self.extra == Extra::HeadNorms { g.scale(h, 0.3) } else { h };
         g.add(x, h)
     }
 }
@@ -121,7 +160,22 @@ fn look_up(g: &mut Builder, dtype: DType, rows: usize, columns: usize) -> Value 
 
 fn norm(g: &mut Builder, x: Value, dtype: DType, run: usize) -> Value {
     let gain = g.weight(dtype, 1, run);
-    g.rms_norm(x, gain, 0.01)
+    g.rms_norm(x, Norm::new(gain, 0.01))
+}
+
+fn norm_plus_one(g: &mut Builder, x: Value, run: usize) -> Value {
+    let gain = g.weight(DType::BF16, 1, run);
+    g.rms_norm(x, Norm { plus_one: true, ..Norm::new(gain, 0.01) })
+}
+
+fn bias(g: &mut Builder, x: Value, dtype: DType) -> Value {
+    let bias = g.weight(dtype, 1, g.width(x));
+    g.bias(x, bias)
+}
+
+fn experts(g: &mut Builder, [gate, up, down]: [DType; 3], width: usize, hidden: usize, count: usize) -> Experts {
+    let [gate, up] = [gate, up].map(|dtype| g.weight(dtype, count * hidden, width));
+    Experts::new(gate, up, g.weight(down, count * width, hidden), count)
 }
 
 fn project(g: &mut Builder, x: Value, dtype: DType, rows: usize) -> Value {
@@ -137,7 +191,7 @@ fn product(dtype: DType, rows: usize, columns: usize, tokens: usize, note: &str)
 }
 
 pub(crate) fn table() -> Result<Vec<Case>> {
-    Ok([formats()?, fusions()?, attention()?, on_their_own()?].concat())
+    Ok([formats()?, fusions()?, attention()?, mixtures()?, on_their_own()?].concat())
 }
 
 /// Each format in every kernel that reads weights.
@@ -170,8 +224,7 @@ fn formats() -> Result<Vec<Case>> {
 /// Whole halves of a layer, which the Vulkan backend fuses.
 fn fusions() -> Result<Vec<Case>> {
     let (heads, dtype) = (Heads::new(6, 2, 32), DType::Q8_0);
-    let plain =
-        Layer { dtype, values_dtype: dtype, width: 544, hidden: 96, heads, rotated: 32, pairing: Pairing::Adjacent };
+    let plain = Layer { width: 544, hidden: 96, heads, rotated: 32, ..Layer::typical(dtype) };
     let mixed = Layer { values_dtype: DType::F16, rotated: 24, pairing: Pairing::Halves, ..plain };
     let mut cases = Vec::new();
     for tokens in [1, 21] {
@@ -183,7 +236,41 @@ fn fusions() -> Result<Vec<Case>> {
         let case = Case::new("layer with a byte cache", tokens, |g| plain.build(g))?;
         cases.push(Case { position: 7, cache_type: CacheType::Q8_0, ..case });
     }
+    let windowed = Heads { window: Some(13), ..heads };
+    for (extra, heads, tokens, cache_type) in [
+        (Extra::Biases, heads, 1, CacheType::F16),
+        (Extra::Biases, windowed, 5, CacheType::Q8_0),
+        (Extra::RowNorms, heads, 5, CacheType::F16),
+        (Extra::HeadNorms, windowed, 1, CacheType::F16),
+        (Extra::HeadNorms, windowed, 21, CacheType::F16),
+    ] {
+        let layer = Layer { extra, heads, rotated: 24, pairing: Pairing::Halves, ..plain };
+        let case = Case::new(format!("layer with {extra:?}"), tokens, |g| layer.build(g))?;
+        cases.push(Case { position: 50, cache_type, ..case });
+    }
     Ok(cases)
+}
+
+/// The routes come from inputs of their own, so that rounding cannot change them.
+fn mixtures() -> Result<Vec<Case>> {
+    let case = |note: &str, tokens, dtypes, total: usize, first: usize| {
+        Case::new(format!("experts{note}"), tokens, |g| {
+            let (x, logits) = (g.input(96), g.input(total));
+            let routes = g.route(logits, 3, first == 0);
+            let (h, held) = (norm(g, x, DType::F32, 96), experts(g, dtypes, 96, 160, 7));
+            let h = g.mixture(h, routes, Experts { first, total, ..held });
+            let h = g.scale(h, 3.0);
+            g.add(x, h)
+        })
+    };
+    let (alike, mixed) = ([DType::Q8_0, DType::Q8_0, DType::Q4_0], [DType::Q8_0, DType::F16, DType::Q4_0]);
+    Ok(vec![
+        case("", 1, alike, 7, 0)?.in_every_variant(),
+        case("", 7, alike, 7, 0)?,
+        case("", 90, alike, 7, 0)?.in_every_variant(),
+        Case { shard_rows: 330, ..case(", 7 of 70, in shards", 1, alike, 70, 60)? },
+        Case { shard_rows: 330, misalignment: 2, ..case(", 7 of 11, of mixed formats", 45, mixed, 11, 2)? },
+    ])
 }
 
 fn attention() -> Result<Vec<Case>> {
@@ -196,6 +283,8 @@ fn attention() -> Result<Vec<Case>> {
         (Heads::new(2, 2, 80), halves, 19, 0),
         (Heads::new(4, 2, 32), bytes, 1, 100),
         (Heads::new(4, 2, 32), bytes, 35, 30),
+        (Heads { window: Some(37), ..Heads::new(4, 2, 32) }, halves, 1, 200),
+        (Heads { window: Some(37), ..Heads::new(4, 2, 32) }, halves, 70, 25),
     ];
     let plain = [
         (Heads::new(6, 2, 64), halves, 1, 0),
@@ -221,15 +310,18 @@ fn on_their_own() -> Result<Vec<Case>> {
     {
         let case = Case::new(format!("rope {pairing:?} {rotated} of 20 at {position}"), 7, |g| {
             let (x, divisors) = (g.input(60), g.weight(DType::F32, 1, rotated / 2));
-            let angles = g.angles(&frequencies(rotated), Some(divisors));
+            let angles = g.angles(&frequencies(rotated), Some(divisors), 1.25);
             g.rope(x, angles, 20, pairing)
         })?;
         cases.push(Case { position, ..case });
     }
-    let pointwise = Case::new("sum and gate", 5, |g| {
+    let pointwise = Case::new("sum, bias, scale and gates", 5, |g| {
         let (a, b) = (g.input(132), look_up(g, DType::F32, 3, 132));
         let sum = g.add(a, b);
-        g.gated(sum, b)
+        let sum = bias(g, sum, DType::BF16);
+        let h = g.gated(sum, b, Activation::Silu);
+        let h = g.scale(h, 0.01);
+        g.gated(h, b, Activation::Gelu)
     })?;
     cases.push(Case { magnitude: 200.0, ..pointwise });
     for (width, count) in [(5003, 1), (5003, 40), (70, 64), (3, 3)] {

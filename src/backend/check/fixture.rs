@@ -31,23 +31,25 @@ impl Data {
         let mut weights = BTreeMap::new();
         let mut vocabulary = u32::MAX;
         for node in case.graph.nodes() {
-            let Some(weight) = node.op.weight() else { continue };
-            // Products keep the size of their inputs, as in a trained model.
-            let size = if matches!(node.op, Op::MatMul { .. }) { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
-            weights.insert(weight.id, random_weights(weight, size, &mut random));
-            if let Op::Embed { table } = node.op {
-                vocabulary = vocabulary.min(table.rows as u32);
+            for weight in node.op.weights() {
+                // Products keep the size of their inputs, as in a trained model.
+                let multiplies = matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. });
+                let size = if multiplies { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
+                weights.insert(weight.id, random_weights(weight, size, &mut random));
+            }
+            if let Op::Embed { vocabulary: size, .. } = node.op {
+                vocabulary = vocabulary.min(size as u32);
             }
         }
         let tokens = (0..case.tokens).map(|_| random.u32(..vocabulary)).collect();
         // A thousand levels, so that top-k meets ties.
         let mut numbers =
             |count, size: f32| Vec::from_iter((0..count).map(|_| random.i32(-500..500) as f32 / 500.0 * size));
-        let input = numbers(case.tokens * case.graph.input_width().unwrap_or(0), case.magnitude);
+        let input = numbers(case.tokens * case.graph.input_widths().sum::<usize>(), case.magnitude);
         let caches = case.graph.caches().map(|(number, heads)| {
             let (width, row_bytes) = (heads.cache_width(), case.cache_type.row_bytes(heads.cache_width()));
             let mut history = || {
-                let mut bytes = vec![POISON; context(case) * row_bytes];
+                let mut bytes = vec![POISON; heads.cache_rows(context(case), case.tokens) * row_bytes];
                 for row in bytes.chunks_mut(row_bytes).take(case.position) {
                     cpu::encode_cache_row(case.cache_type, &numbers(width, 2.0), row);
                 }
@@ -110,10 +112,14 @@ impl<'a> Fixture<'a> {
             bindings.caches.insert(number, Cache::new(guarded(keys.len())?, guarded(values.len())?));
         }
         let mut it = Self { backend, case, data, bindings, guards };
-        if !data.input.is_empty() {
-            it.bindings.input = Some(it.store(bytemuck::cast_slice(&data.input), 0)?);
+        let mut unread = &data.input[..];
+        for width in case.graph.input_widths() {
+            let input;
+            (input, unread) = unread.split_at(case.tokens * width);
+            let buffer = it.store(bytemuck::cast_slice(input), 0)?;
+            it.bindings.inputs.push(buffer);
         }
-        let grains = BTreeMap::from_iter(case.graph.weights_in_heads());
+        let grains = case.graph.grains();
         for weight in case.graph.weights() {
             let row_bytes = weight.row_bytes();
             // Sizes that differ from weight to weight, so that a gate and its `up` are cut unlike.
@@ -123,7 +129,7 @@ impl<'a> Fixture<'a> {
                 .saturating_mul(row_bytes)
                 .min(backend.capabilities().max_shard());
             let shards =
-                cut_rows(weight, 0..weight.rows, grains.get(&weight).copied().unwrap_or(1), limit).map(|rows| {
+                cut_rows(weight, 0..weight.rows, grains.get(&weight.id).copied().unwrap_or(1), limit).map(|rows| {
                     let bytes = &data.weights[&weight.id][rows.start * row_bytes..rows.end * row_bytes];
                     Ok(Shard::new(rows, it.store(bytes, if weight.rows > 1 { case.misalignment } else { 0 })?))
                 });
@@ -144,7 +150,8 @@ impl<'a> Fixture<'a> {
 
     /// Runs `program` on fresh caches and poisoned scratch. Fails if it wrote past a buffer.
     pub fn run(&self, program: &mut dyn Program) -> Result<Vec<f32>> {
-        let Bindings { scratch, output, caches, .. } = &self.bindings;
+        let Bindings { scratch, outputs, caches, .. } = &self.bindings;
+        let output = &outputs[0];
         for buffer in self.guards.iter().chain([scratch, output]).filter(|buffer| !buffer.is_empty()) {
             self.write(buffer, &vec![POISON; buffer.len()])?;
         }

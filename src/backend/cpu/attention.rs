@@ -1,5 +1,7 @@
 //! Causal attention over a cache, with a plain softmax.
 
+use std::ops::Range;
+
 use half::{f16, slice::HalfFloatSliceExt};
 use rayon::prelude::*;
 
@@ -18,17 +20,20 @@ pub(super) fn attend(
     position: usize,
 ) -> Result<Vec<f32>> {
     let width = heads.cache_width();
-    let keys = append(&cache.keys, cache_type, width, position, k)?;
-    let values = append(&cache.values, cache_type, width, position, v)?;
+    let first_seen = |position: usize| heads.window.map_or(0, |window| (position + 1).saturating_sub(window));
+    let (start, ring) = (first_seen(position), cache.rows(cache_type.row_bytes(width)));
+    let keys = append(&cache.keys, cache_type, width, ring, start..position, k)?;
+    let values = append(&cache.values, cache_type, width, ring, start..position, v)?;
     let mut out = vec![0.0; q.len()];
     out.par_chunks_mut(heads.size).zip(q.par_chunks(heads.size)).enumerate().for_each(|(index, (out, query))| {
         let (token, head) = (index / heads.queries, index % heads.queries);
         let column = head / (heads.queries / heads.keys) * heads.size;
-        let visible = keys.chunks(width).take(position + token + 1);
+        let skipped = first_seen(position + token) - start;
+        let visible = keys.chunks(width).take(position + token + 1 - start).skip(skipped);
         let scores: Vec<f32> = visible.map(|key| dot(query, &key[column..][..heads.size]) * heads.scale).collect();
         let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let total: f32 = scores.iter().map(|score| (score - peak).exp()).sum();
-        for (score, value) in scores.iter().zip(values.chunks(width)) {
+        for (score, value) in scores.iter().zip(values.chunks(width).skip(skipped)) {
             let weight = (score - peak).exp() / total;
             for (out, value) in out.iter_mut().zip(&value[column..]) {
                 *out += weight * value;
@@ -38,16 +43,23 @@ pub(super) fn attend(
     Ok(out)
 }
 
-/// Stores `fresh` rows at `position`, and returns all rows so far as the cache has rounded them.
-fn append(buffer: &Buffer, cache_type: CacheType, width: usize, position: usize, fresh: &[f32]) -> Result<Vec<f32>> {
+/// Stores `fresh` rows after the `earlier` positions, and returns both as the cache has rounded them.
+fn append(
+    buffer: &Buffer,
+    cache_type: CacheType,
+    width: usize,
+    ring: usize,
+    earlier: Range<usize>,
+    fresh: &[f32],
+) -> Result<Vec<f32>> {
     let row_bytes = cache_type.row_bytes(width);
     let mut bytes = buffer.host()?.write()?;
-    for (stored, row) in bytes[position * row_bytes..].chunks_mut(row_bytes).zip(fresh.chunks(width)) {
-        encode_cache_row(cache_type, row, stored);
+    for (position, row) in (earlier.end..).zip(fresh.chunks(width)) {
+        encode_cache_row(cache_type, row, &mut bytes[position % ring * row_bytes..][..row_bytes]);
     }
-    let mut all = vec![0.0; position * width + fresh.len()];
-    for (stored, row) in bytes.chunks(row_bytes).zip(all.chunks_mut(width)) {
-        decode(cache_type, stored, row);
+    let mut all = vec![0.0; earlier.len() * width + fresh.len()];
+    for (position, row) in (earlier.start..).zip(all.chunks_mut(width)) {
+        decode(cache_type, &bytes[position % ring * row_bytes..][..row_bytes], row);
     }
     Ok(all)
 }

@@ -75,6 +75,9 @@ impl Backend for CpuBackend {
                 last_readers[input.index()] = value;
             }
         }
+        for output in graph.outputs() {
+            last_readers[output.index()] = *output;
+        }
         Ok(Box::new(CpuProgram { graph: graph.clone(), bindings: bindings.clone(), limits, last_readers }))
     }
 }
@@ -112,30 +115,33 @@ impl Program for CpuProgram {
                 }
             }
         }
-        let output: &[u8] = bytemuck::cast_slice(&values[self.graph.output().index()]);
-        self.bindings.output.host()?.write()?[..output.len()].copy_from_slice(output);
+        for (value, buffer) in self.graph.outputs().iter().zip(&self.bindings.outputs) {
+            let output: &[u8] = bytemuck::cast_slice(&values[value.index()]);
+            buffer.host()?.slice(0, output.len())?.write()?.copy_from_slice(output);
+        }
         Ok(())
     }
 }
 
 impl CpuProgram {
     fn evaluate(&self, value: Value, values: &[Vec<f32>], step: Step<'_>) -> Result<Vec<f32>> {
-        let Bindings { tokens, weights, caches, cache_type, input, .. } = &self.bindings;
+        let Bindings { tokens, weights, caches, cache_type, inputs, .. } = &self.bindings;
         let node = self.graph.node(value);
         let at = |value: Value| values[value.index()].as_slice();
         let width = |value: Value| self.graph.node(value).width;
         let matrix = |weight: crate::graph::Weight| ops::Matrix::borrow(weight, &weights[&weight.id]);
         Ok(match node.op {
-            Op::Input => match input {
-                Some(input) => bytemuck::pod_collect_to_vec(&input.host()?.read()?[..tokens * node.width * 4]),
-                None => Vec::new(),
-            },
-            Op::Embed { table } => ops::embed(&matrix(table)?, step.tokens),
-            Op::RmsNorm { x, gain, epsilon } => ops::rms_norm(at(x), &matrix(gain)?.row(0), epsilon),
-            Op::MatMul { x, weight } => ops::matmul(at(x), &matrix(weight)?),
-            Op::Angles { ref frequencies, divisors } => {
+            Op::Input { slot } => {
+                bytemuck::pod_collect_to_vec(&inputs[slot].host()?.slice(0, 4 * tokens * node.width)?.read()?)
+            }
+            Op::Embed { table, first, .. } => ops::embed(&matrix(table)?, first, step.tokens),
+            Op::RmsNorm { x, norm } => ops::rms_norm(at(x), &matrix(norm.gain)?.row(0), norm),
+            Op::MatMul { x, weight } => ops::matmul(at(x), &matrix(weight)?, 0..weight.rows),
+            Op::Bias { x, bias } => at(x).iter().zip(matrix(bias)?.row(0).iter().cycle()).map(|(x, b)| x + b).collect(),
+            Op::Scale { x, factor } => at(x).iter().map(|x| x * factor).collect(),
+            Op::Angles { ref frequencies, divisors, magnitude } => {
                 let divisors = divisors.map(matrix).transpose()?.map(|divisors| divisors.row(0));
-                ops::angles(step.position..step.position + tokens, frequencies, divisors.as_deref())
+                ops::angles(step.position..step.position + tokens, frequencies, divisors.as_deref(), magnitude)
             }
             Op::Rope { x, angles, head_size, pairing } => {
                 ops::rope(at(x), node.width, at(angles), width(angles), head_size, pairing)
@@ -143,9 +149,17 @@ impl CpuProgram {
             Op::Attention { q, k, v, heads, cache } => {
                 attention::attend([at(q), at(k), at(v)], heads, &caches[&cache], *cache_type, step.position)?
             }
-            Op::Gated { gate, up } => at(gate).iter().zip(at(up)).map(|(g, u)| g / (1.0 + (-g).exp()) * u).collect(),
+            Op::Gated { gate, up, activation } => ops::gated(at(gate), at(up), activation),
             Op::Add { a, b } => at(a).iter().zip(at(b)).map(|(a, b)| a + b).collect(),
             Op::TopK { x, count } => at(x).chunks(width(x)).flat_map(|row| ops::top_k(row, count)).collect(),
+            Op::Route { x, count, normalise } => {
+                at(x).chunks(width(x)).flat_map(|row| ops::route(row, count, normalise)).collect()
+            }
+            Op::Mixture { x, routes, experts } => {
+                let stacks = [matrix(experts.gate)?, matrix(experts.up)?, matrix(experts.down)?];
+                let rows = at(x).chunks(width(x)).zip(at(routes).chunks(width(routes)));
+                rows.flat_map(|(x, routes)| ops::mixture(x, routes, &stacks, experts)).collect()
+            }
         })
     }
 }

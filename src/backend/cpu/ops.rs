@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use crate::{
     Result,
     backend::Shard,
-    graph::{Pairing, Weight},
+    graph::{Activation, Experts, Norm, Pairing, Weight},
     host::ReadGuard,
 };
 
@@ -47,26 +47,27 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     sums.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }
 
-pub(super) fn embed(table: &Matrix, tokens: &[u32]) -> Vec<f32> {
-    tokens.iter().flat_map(|&token| table.row(token as usize)).collect()
+pub(super) fn embed(table: &Matrix, first: usize, tokens: &[u32]) -> Vec<f32> {
+    let rows = tokens.iter().map(|&token| (token as usize).checked_sub(first).filter(|&row| row < table.weight.rows));
+    rows.flat_map(|row| row.map_or_else(|| vec![0.0; table.weight.columns], |row| table.row(row))).collect()
 }
 
-pub(super) fn rms_norm(x: &[f32], gain: &[f32], epsilon: f32) -> Vec<f32> {
+pub(super) fn rms_norm(x: &[f32], gain: &[f32], Norm { epsilon, plus_one, .. }: Norm) -> Vec<f32> {
     let runs = x.chunks(gain.len()).flat_map(|run| {
         let factor = (dot(run, run) / run.len() as f32 + epsilon).sqrt().recip();
-        run.iter().zip(gain).map(move |(x, gain)| x * factor * gain)
+        run.iter().zip(gain).map(move |(x, gain)| x * factor * (gain + f32::from(plus_one)))
     });
     runs.collect()
 }
 
-pub(super) fn matmul(x: &[f32], matrix: &Matrix) -> Vec<f32> {
-    let Weight { rows, columns, .. } = matrix.weight;
+pub(super) fn matmul(x: &[f32], matrix: &Matrix, rows: Range<usize>) -> Vec<f32> {
+    let columns = matrix.weight.columns;
     let tokens = x.len() / columns;
-    let mut by_row = vec![0.0; rows * tokens];
+    let mut by_row = vec![0.0; rows.len() * tokens];
     by_row.par_chunks_mut(tokens).enumerate().with_min_len(16).for_each_init(
         || vec![0.0; columns],
         |weights, (row, sums)| {
-            matrix.decode(row, weights);
+            matrix.decode(rows.start + row, weights);
             for (sum, input) in sums.iter_mut().zip(x.chunks(columns)) {
                 *sum = dot(weights, input);
             }
@@ -75,12 +76,17 @@ pub(super) fn matmul(x: &[f32], matrix: &Matrix) -> Vec<f32> {
     (0..tokens).flat_map(|token| by_row[token..].iter().step_by(tokens).copied()).collect()
 }
 
-pub(super) fn angles(positions: Range<usize>, frequencies: &[f32], divisors: Option<&[f32]>) -> Vec<f32> {
+pub(super) fn angles(
+    positions: Range<usize>,
+    frequencies: &[f32],
+    divisors: Option<&[f32]>,
+    magnitude: f32,
+) -> Vec<f32> {
     let turns = positions.flat_map(|position| {
         frequencies.iter().enumerate().flat_map(move |(pair, &frequency)| {
             let divisor = divisors.map_or(1.0, |divisors| divisors[pair]);
             let angle = position as f64 * f64::from(frequency) / f64::from(divisor);
-            [angle.cos() as f32, angle.sin() as f32]
+            [angle.cos() as f32 * magnitude, angle.sin() as f32 * magnitude]
         })
     });
     turns.collect()
@@ -108,4 +114,38 @@ pub(super) fn top_k(row: &[f32], count: usize) -> Vec<f32> {
     indices.select_nth_unstable_by(count - 1, best_first);
     indices[..count].sort_unstable_by(best_first);
     indices[..count].iter().flat_map(|&index| [row[index], index as f32]).collect()
+}
+
+pub(super) fn gated(gate: &[f32], up: &[f32], activation: Activation) -> Vec<f32> {
+    let activate = |x: f32| match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => 0.5 * x * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    };
+    gate.iter().zip(up).map(|(&gate, up)| activate(gate) * up).collect()
+}
+
+pub(super) fn route(logits: &[f32], count: usize, normalise: bool) -> Vec<f32> {
+    let mut routes = top_k(logits, count);
+    let peak = routes[0];
+    let (pool, stride) = if normalise { (&routes[..], 2) } else { (logits, 1) };
+    let total: f32 = pool.iter().step_by(stride).map(|logit| (logit - peak).exp()).sum();
+    routes.iter_mut().step_by(2).for_each(|logit| *logit = (*logit - peak).exp() / total);
+    routes
+}
+
+/// One token through its experts.
+pub(super) fn mixture(x: &[f32], routes: &[f32], [gate, up, down]: &[Matrix; 3], experts: Experts) -> Vec<f32> {
+    let mut sums = vec![0.0; experts.down.rows / experts.count];
+    for &[share, number] in routes.as_chunks().0 {
+        let Some(index) = (number as usize).checked_sub(experts.first).filter(|&it| it < experts.count) else {
+            continue;
+        };
+        let times = |x: &[f32], stack: &Matrix| {
+            let rows = stack.weight.rows / experts.count;
+            matmul(x, stack, index * rows..(index + 1) * rows)
+        };
+        let out = times(&gated(&times(x, gate), &times(x, up), experts.activation), down);
+        sums.iter_mut().zip(out).for_each(|(sum, out)| *sum += share * out);
+    }
+    sums
 }

@@ -1,103 +1,19 @@
 //! Joins the nodes of a graph into the larger steps that kernels carry out.
 
-use super::variants::MAX_VECTOR_TOKENS;
+use super::{
+    steps::{Adjustment, Finish, Fused, Outlet, Product, Rotation, Target},
+    variants::MAX_VECTOR_TOKENS,
+};
 use crate::{
     backend::CacheType,
-    graph::{Graph, Heads, Op, Pairing, Value, Weight},
+    graph::{Graph, Heads, Norm, Op, Value, Weight},
 };
 
-pub(super) enum Fused {
-    /// A node on its own.
-    Node(Value),
-    Product(Product),
-    /// Appends keys and values to a cache.
-    Store {
-        k: Value,
-        v: Value,
-        heads: Heads,
-        cache: usize,
-    },
-    /// Attends over a cache that already holds the step's keys and values.
-    Attend {
-        q: Value,
-        heads: Heads,
-        cache: usize,
-        out: Value,
-    },
-}
-
-/// Matrix products of one input.
-pub(super) struct Product {
-    pub x: Value,
-    /// The gain and epsilon of an RMS norm that `x` goes through first.
-    pub norm: Option<(Weight, f32)>,
-    pub finish: Finish,
-}
-
-/// What becomes of the sums.
-pub(super) enum Finish {
-    Store {
-        weight: Weight,
-        residual: Option<Value>,
-        out: Value,
-    },
-    Gate {
-        gate: Weight,
-        up: Weight,
-        out: Value,
-    },
-    /// Queries, keys and values. The first two are rotated.
-    Heads {
-        parts: [(Weight, Target); 3],
-        rotation: Rotation,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Target {
-    Value(Value),
-    Keys(usize),
-    Values(usize),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Rotation {
-    pub angles: Value,
-    pub head_size: usize,
-    pub pairing: Pairing,
-}
-
-impl Fused {
-    /// The values that it reads, and those that it writes.
-    pub fn values(&self, graph: &Graph) -> (Vec<Value>, Vec<Value>) {
-        match *self {
-            Self::Node(value) => (graph.node(value).op.inputs(), vec![value]),
-            Self::Store { k, v, .. } => (vec![k, v], vec![]),
-            Self::Attend { q, out, .. } => (vec![q], vec![out]),
-            Self::Product(Product { x, ref finish, .. }) => match *finish {
-                Finish::Store { residual, out, .. } => ([x].into_iter().chain(residual).collect(), vec![out]),
-                Finish::Gate { out, .. } => (vec![x], vec![out]),
-                Finish::Heads { parts, rotation } => {
-                    let written = parts.into_iter().filter_map(|(_, target)| match target {
-                        Target::Value(value) => Some(value),
-                        Target::Keys(_) | Target::Values(_) => None,
-                    });
-                    (vec![x, rotation.angles], written.collect())
-                }
-            },
-        }
-    }
-}
-
-/// Works back from the output, so that each node absorbs the inputs that only it reads.
+/// Works back from the outputs, so that each node absorbs the inputs that only it reads.
 pub(super) fn fuse(graph: &Graph, tokens: usize, cache_type: CacheType) -> Vec<Fused> {
-    let mut readers = vec![0; graph.nodes().len()];
-    for input in graph.nodes().iter().flat_map(|node| node.op.inputs()) {
-        readers[input.index()] += 1;
-    }
-    let fuser = Fuser { graph, readers, tokens, cache_type };
+    let fuser = Fuser { graph, readers: readers(graph), tokens, cache_type };
     let mut needed = vec![false; graph.nodes().len()];
-    needed[graph.output().index()] = true;
+    graph.outputs().iter().for_each(|output| needed[output.index()] = true);
     let mut reversed = Vec::new();
     for value in graph.values().rev() {
         // Attention always runs, for the sake of its cache.
@@ -113,6 +29,15 @@ pub(super) fn fuse(graph: &Graph, tokens: usize, cache_type: CacheType) -> Vec<F
     reversed.into_iter().rev().collect()
 }
 
+/// How often each value is read, by a node or as an output.
+pub(super) fn readers(graph: &Graph) -> Vec<usize> {
+    let mut readers = vec![0; graph.nodes().len()];
+    for value in graph.nodes().iter().flat_map(|node| node.op.inputs()).chain(graph.outputs().iter().copied()) {
+        readers[value.index()] += 1;
+    }
+    readers
+}
+
 struct Fuser<'a> {
     graph: &'a Graph,
     readers: Vec<usize>,
@@ -122,54 +47,109 @@ struct Fuser<'a> {
 
 impl Fuser<'_> {
     fn steps_ending_in(&self, out: Value) -> Vec<Fused> {
-        let fused = match self.graph.node(out).op {
-            Op::MatMul { x, weight } => Some(self.product(x, Finish::Store { weight, residual: None, out })),
-            Op::Add { a, b } => self.residual(b, a, out).or_else(|| self.residual(a, b, out)),
-            Op::Gated { gate, up } => self.gate(gate, up, out),
-            Op::Attention { q, k, v, heads, cache } => {
-                let product = self.heads([q, k, v], heads, cache);
-                let cached = product.is_some() && self.cache_type == CacheType::F16;
-                let store = (!cached).then_some(Fused::Store { k, v, heads, cache });
-                return [product, store, Some(Fused::Attend { q, heads, cache, out })].into_iter().flatten().collect();
+        let op = &self.graph.node(out).op;
+        let outlet = Outlet { scale: 1.0, residual: None, out };
+        let fused = match *op {
+            Op::Add { a, b } => [(b, a), (a, b)].into_iter().find_map(|(x, residual)| {
+                self.draining(self.private(x)?, Outlet { residual: Some(residual), ..outlet })
+            }),
+            Op::Gated { gate, up, activation } => {
+                let products = self.private_product(gate).zip(self.private_product(up));
+                let alike = products.filter(|((x, gate), (other_x, up))| x == other_x && gate.dtype == up.dtype);
+                alike.map(|((x, gate), (_, up))| self.product(x, Finish::Gate { gate, up, activation, out }))
             }
-            _ => None,
+            Op::Attention { q, k, v, heads, cache } => {
+                let mut steps = self.heads([q, k, v], heads, cache).unwrap_or_default();
+                if steps.is_empty() || self.cache_type != CacheType::F16 {
+                    steps.push(Fused::Store { k, v, heads, cache });
+                }
+                steps.push(Fused::Attend { q, heads, cache, out });
+                return steps;
+            }
+            _ => self.draining(op, outlet),
         };
         vec![fused.unwrap_or(Fused::Node(out))]
     }
 
-    fn residual(&self, product: Value, residual: Value, out: Value) -> Option<Fused> {
-        let (x, weight) = self.private_product(product)?;
-        Some(self.product(x, Finish::Store { weight, residual: Some(residual), out }))
+    /// The step that computes `op` into `outlet`, if there is a kernel for that.
+    fn draining(&self, op: &Op, outlet: Outlet) -> Option<Fused> {
+        match *op {
+            Op::Scale { x, factor } if outlet.scale == 1.0 => {
+                self.draining(self.private(x)?, Outlet { scale: factor, ..outlet })
+            }
+            Op::MatMul { x, weight } => Some(self.product(x, Finish::Store { weight, outlet })),
+            Op::RmsNorm { x, norm } => Some(Fused::Norm { x, norm, outlet }),
+            Op::Mixture { x, routes, experts } => {
+                let (x, norm) = self.through_norm(x);
+                Some(Fused::Mixture { x, norm, routes, experts, outlet })
+            }
+            _ => None,
+        }
     }
 
-    fn gate(&self, gate: Value, up: Value, out: Value) -> Option<Fused> {
-        let ((x, gate), (other_x, up)) = (self.private_product(gate)?, self.private_product(up)?);
-        (x == other_x && gate.dtype == up.dtype).then(|| self.product(x, Finish::Gate { gate, up, out }))
-    }
-
-    fn heads(&self, [q, k, v]: [Value; 3], heads: Heads, cache: usize) -> Option<Fused> {
-        let ((raw_q, rotation), (raw_k, k_rotation)) = (self.private_rope(q)?, self.private_rope(k)?);
-        let [(x, to_q), (k_x, to_k), (v_x, to_v)] =
-            [self.private_product(raw_q)?, self.private_product(raw_k)?, self.private_product(v)?];
+    /// Takes queries, keys and values to where attention reads them: in the product if it can, and
+    /// else in one step after it.
+    fn heads(&self, [q, k, v]: [Value; 3], heads: Heads, cache: usize) -> Option<Vec<Fused>> {
+        let ((unturned_q, rotation), (unturned_k, k_rotation)) = (self.private_rope(q)?, self.private_rope(k)?);
+        if rotation != k_rotation || rotation.head_size != heads.size {
+            return None;
+        }
+        let (raw, adjustment) = self.adjusted([unturned_q, unturned_k, v], heads.size);
         // A byte cache needs the largest of 32 results, which no one invocation has.
-        let (keys, values) = match self.cache_type {
-            CacheType::F16 => (Target::Keys(cache), Target::Values(cache)),
-            CacheType::Q8_0 => (Target::Value(k), Target::Value(v)),
+        let targets = match self.cache_type {
+            CacheType::F16 => [Target::Value(q), Target::Keys, Target::Values],
+            CacheType::Q8_0 => [q, k, v].map(Target::Value),
         };
-        let parts = [(to_q, Target::Value(q)), (to_k, keys), (to_v, values)];
-        let alike = [k_x, v_x] == [x, x] && rotation == k_rotation && rotation.head_size == heads.size;
-        alike.then(|| self.product(x, Finish::Heads { parts, rotation }))
+        let product = |targets: [Target; 3], rotation| {
+            let [(x, to_q), (k_x, to_k), (v_x, to_v)] =
+                [self.private_product(raw[0])?, self.private_product(raw[1])?, self.private_product(raw[2])?];
+            let parts = [(to_q, targets[0]), (to_k, targets[1]), (to_v, targets[2])];
+            ([k_x, v_x] == [x, x]).then(|| self.product(x, Finish::Heads { parts, rotation, heads, cache }))
+        };
+        if let (Adjustment::None, Some(product)) = (adjustment, product(targets, Some(rotation))) {
+            return Some(vec![product]);
+        }
+        let biased = raw[2] != v;
+        let values = if biased { Target::Value(raw[2]) } else { targets[2] };
+        let product = product([Target::Value(raw[0]), Target::Value(raw[1]), values], None);
+        let takes_values = biased || (product.is_none() && self.cache_type == CacheType::F16);
+        let parts = raw.into_iter().zip(targets).take(2 + usize::from(takes_values)).collect();
+        Some(product.into_iter().chain([Fused::FinishHeads { parts, adjustment, rotation, heads, cache }]).collect())
+    }
+
+    /// The values before the biases or norms that one kernel can apply to them all.
+    fn adjusted(&self, [q, k, v]: [Value; 3], head_size: usize) -> ([Value; 3], Adjustment) {
+        let whole = |value, norm: Norm| norm.gain.columns == self.graph.width(value);
+        match [q, k, v].map(|value| self.private(value)) {
+            [
+                Some(&Op::Bias { x: q, bias: a }),
+                Some(&Op::Bias { x: k, bias: b }),
+                Some(&Op::Bias { x: v, bias: c }),
+            ] if [b.dtype, c.dtype] == [a.dtype; 2] => ([q, k, v], Adjustment::Biases([a, b, c])),
+            [Some(&Op::RmsNorm { x: q, norm: a }), Some(&Op::RmsNorm { x: k, norm: b }), _]
+                if (a.gain.dtype, a.epsilon, a.plus_one) == (b.gain.dtype, b.epsilon, b.plus_one)
+                    && ([a, b].map(|it| it.gain.columns) == [head_size; 2] || whole(q, a) && whole(k, b)) =>
+            {
+                ([q, k, v], Adjustment::Norms([a, b]))
+            }
+            _ => ([q, k, v], Adjustment::None),
+        }
+    }
+
+    fn product(&self, x: Value, finish: Finish) -> Fused {
+        let (x, norm) = self.through_norm(x);
+        Fused::Product(Product { x, norm, finish })
     }
 
     /// Only the mat-vec kernel applies a norm. For a prompt, norming once is cheaper.
-    fn product(&self, x: Value, finish: Finish) -> Fused {
-        let node = self.graph.node(x);
-        Fused::Product(match node.op {
-            Op::RmsNorm { x, gain, epsilon } if self.tokens <= MAX_VECTOR_TOKENS && gain.columns == node.width => {
-                Product { x, norm: Some((gain, epsilon)), finish }
+    fn through_norm(&self, value: Value) -> (Value, Option<Norm>) {
+        let node = self.graph.node(value);
+        match node.op {
+            Op::RmsNorm { x, norm } if self.tokens <= MAX_VECTOR_TOKENS && norm.gain.columns == node.width => {
+                (x, Some(norm))
             }
-            _ => Product { x, norm: None, finish },
-        })
+            _ => (value, None),
+        }
     }
 
     /// The operation behind a value that only one node reads, once.

@@ -6,7 +6,7 @@ use crate::{DType, backend::Buffer};
 
 pub(super) const MATRIX_SLOTS: u32 = 3;
 pub(super) const OUTPUT_SLOTS: u32 = 3;
-pub(super) const INPUT_SLOTS: u32 = 4;
+pub(super) const INPUT_SLOTS: u32 = 5;
 pub(super) const STORAGE_BUFFERS: u32 = MATRIX_SLOTS + OUTPUT_SLOTS + INPUT_SLOTS;
 
 /// The shader's name, its weight format, whether it uses subgroups, and its SPIR-V.
@@ -42,6 +42,10 @@ pub(super) enum Constant {
     MatrixN,
     MatrixK,
     Prefetch,
+    Window,
+    Ring,
+    Gelu,
+    Routing,
 }
 
 /// A shader with its constants chosen: what becomes one pipeline.
@@ -138,6 +142,8 @@ pub(super) struct Dispatch {
     pub matrices: Vec<Buffer>,
     pub inputs: Vec<Buffer>,
     pub outputs: Vec<Buffer>,
+    /// How much of the matrices it is expected to read.
+    pub weight_bytes: f64,
     /// An upper estimate of its multiply-adds, which paces submissions.
     pub cost: f64,
 }
@@ -145,7 +151,17 @@ pub(super) struct Dispatch {
 impl Dispatch {
     /// A dispatch that is too cheap to count.
     pub fn new(kernel: Kernel, groups: usize, parameters: Vec<u32>, inputs: Vec<Buffer>, outputs: Vec<Buffer>) -> Self {
-        Self { label: kernel.to_string(), kernel, parameters, groups, matrices: Vec::new(), inputs, outputs, cost: 0.0 }
+        Self {
+            label: kernel.to_string(),
+            kernel,
+            parameters,
+            groups,
+            matrices: Vec::new(),
+            inputs,
+            outputs,
+            weight_bytes: 0.0,
+            cost: 0.0,
+        }
     }
 
     pub fn reads(&self) -> impl Iterator<Item = &Buffer> {

@@ -22,6 +22,7 @@ mod scratch;
 mod select;
 mod self_check;
 mod statistics;
+mod steps;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -137,6 +138,7 @@ impl VulkanBackend {
             max_binding: device.max_buffer().min(limits.max_storage_buffer_range as usize / 16 * 16),
             import_alignment: info.import_alignment,
             allocator_slack: device::BLOCK_BYTES,
+            efficient_batch: device.physical.hardware.efficient_batch(),
         };
         let (copier, pace, profiler) = Default::default();
         let pipelines = Pipelines::new(&device, pipelines)?;
@@ -199,6 +201,28 @@ impl Backend for VulkanBackend {
             Some(budget) => budget.saturating_sub((total / 32).min(256 * MIB)),
             None => (total - total / 8).saturating_sub(self.device.allocator.lock().capacity() as usize),
         }
+    }
+
+    fn free_host_memory(&self) -> usize {
+        self.device.physical.host_budget()
+    }
+
+    fn speed(&self) -> Option<f64> {
+        const KEY: &str = "bytes read a second";
+        self.recall(KEY).or_else(|| {
+            let measured = self.ceilings().ok()?.read_bytes_per_second;
+            // Without a cache it is only measured again.
+            let _ = self.remember(KEY, measured);
+            Some(measured)
+        })
+    }
+
+    fn remember(&self, key: &str, value: f64) -> Result<()> {
+        self.tuning.remember(key, value)
+    }
+
+    fn recall(&self, key: &str) -> Option<f64> {
+        self.tuning.recall(key)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

@@ -124,6 +124,19 @@ impl Physical {
 
     /// What is left of the device's own memory, where the driver says.
     pub fn budget(&self) -> Option<usize> {
+        self.heap_budget(main_heap(&self.memory))
+    }
+
+    /// What is left of the heap that imports count against. Exceeding it can lose the device.
+    pub fn host_budget(&self) -> usize {
+        let heaps = self.memory.memory_heaps_as_slice().iter().enumerate();
+        let on_host = heaps.filter(|(_, heap)| !heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let heap = on_host.max_by_key(|(_, heap)| heap.size).map_or(main_heap(&self.memory), |(index, _)| index);
+        let left = self.heap_budget(heap).unwrap_or(self.memory.memory_heaps[heap].size as usize);
+        left - left / 8
+    }
+
+    fn heap_budget(&self, heap: usize) -> Option<usize> {
         if !self.offers(ext::memory_budget::NAME) {
             return None;
         }
@@ -131,7 +144,6 @@ impl Physical {
         let mut properties = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
         // SAFETY: the device offers the extension of the chained structure.
         unsafe { self.instance.raw.get_physical_device_memory_properties2(self.raw, &mut properties) };
-        let heap = main_heap(&self.memory);
         // Some drivers report no budget at all, or more than the heap holds.
         let allowed = Some(budget.heap_budget[heap]).filter(|&allowed| allowed > 0)?;
         Some(allowed.min(self.memory.memory_heaps[heap].size).saturating_sub(budget.heap_usage[heap]) as usize)

@@ -24,7 +24,7 @@ pub struct KernelTime {
     pub calls: usize,
     /// Time on the device.
     pub seconds: f64,
-    /// Bytes of matrices that it was given.
+    /// Bytes of weights that it read.
     pub weight_bytes: f64,
 }
 
@@ -63,9 +63,8 @@ impl Profiler {
         let commands = slots.map(|(command, slot)| match command {
             Command::Copy(_) => KernelTime { kernel: "copy".into(), ..Default::default() },
             Command::Dispatch(it) => {
-                let bytes: usize = it.matrices.iter().map(|matrix| matrix.len()).sum();
-                let share = if it.cost > 0.0 { slot.groups.len() as f64 / it.groups as f64 } else { 0.0 };
-                KernelTime { kernel: it.label.clone(), weight_bytes: bytes as f64 * share, ..Default::default() }
+                let share = slot.groups.len() as f64 / it.groups as f64;
+                KernelTime { kernel: it.label.clone(), weight_bytes: it.weight_bytes * share, ..Default::default() }
             }
         });
         let commands: Vec<_> = commands.collect();

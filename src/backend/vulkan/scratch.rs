@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{
-    fuse::{Fused, fuse},
-    variants::MAX_VECTOR_TOKENS,
-};
+use super::{fuse::fuse, steps::Fused, variants::MAX_VECTOR_TOKENS};
 use crate::{
     backend::{BUFFER_ALIGNMENT, CacheType},
     graph::{Graph, Op, Value},
@@ -25,7 +22,19 @@ pub(super) struct Layout {
     pub converted: Range<usize>,
     /// Partial sums. Work is split only as far as they fit.
     pub partials: Range<usize>,
+    /// A mixture's picks by expert, and a row for each pick after its first and second products.
+    pub sorted_picks: Range<usize>,
+    pub expert_hidden: Range<usize>,
+    pub expert_outputs: Range<usize>,
     pub bytes: usize,
+}
+
+/// No kernel has more tokens in a tile.
+const WIDEST_TILE: usize = 256;
+
+/// The most slots that picks take once each expert's are padded to whole tiles.
+pub(super) fn most_slots(picks: usize, experts: usize, tile_tokens: usize) -> usize {
+    (picks + experts.min(picks) * (tile_tokens - 1)) / tile_tokens * tile_tokens
 }
 
 /// A layout only grows with the tokens, except where the fusions change.
@@ -55,11 +64,23 @@ impl Layout {
         };
 
         let (mut converted, mut partials) = (0, 0);
+        let (mut sorted, mut hidden, mut outputs) = (0, 0, 0);
+        // Halves, padded to whole units, and a scale a row. Bytes and their factors take less.
+        let as_halves = |rows: usize, columns: usize| rows * (2 * columns + 128) + BUFFER_ALIGNMENT;
         for node in graph.nodes() {
             match node.op {
-                // Halves, padded to whole units, and a scale a token. Bytes and their factors take less.
+                Op::Mixture { routes, experts, .. } => {
+                    let picks = tokens * graph.width(routes) / 2;
+                    let between = (4 * picks * experts.down.columns).next_multiple_of(BUFFER_ALIGNMENT);
+                    // Gates of another format than their `up` wait where the outputs go later.
+                    let unfused = if experts.gate.dtype == experts.up.dtype { 0 } else { 2 * between };
+                    sorted = sorted.max(8 * (picks + experts.count * WIDEST_TILE));
+                    (hidden, outputs) = (hidden.max(between), outputs.max(4 * picks * node.width).max(unfused));
+                    let inputs = as_halves(tokens, experts.gate.columns);
+                    converted = converted.max(inputs).max(as_halves(picks, experts.down.columns));
+                }
                 Op::MatMul { weight, .. } => {
-                    converted = converted.max(tokens * (2 * weight.columns + 128) + BUFFER_ALIGNMENT);
+                    converted = converted.max(as_halves(tokens, weight.columns));
                     partials = partials.max((4096 * weight.rows.min(weight.columns)).min(8 * MIB));
                 }
                 Op::Attention { .. } => partials = partials.max((4096 * node.width).min(8 * MIB)),
@@ -68,9 +89,21 @@ impl Layout {
                 _ => {}
             }
         }
-        let (converted, partials) = (take(converted), take(partials));
+        let [converted, partials, sorted_picks, expert_hidden, expert_outputs] =
+            [converted, partials, sorted, hidden, outputs].map(take);
         let values = offsets.into_iter().map(range).collect();
-        Self { step, tables, header_bytes: first, values, converted, partials, bytes: end }
+        Self {
+            step,
+            tables,
+            header_bytes: first,
+            values,
+            converted,
+            partials,
+            sorted_picks,
+            expert_hidden,
+            expert_outputs,
+            bytes: end,
+        }
     }
 }
 
@@ -81,7 +114,7 @@ fn place_rows(graph: &Graph, steps: &[Fused]) -> (BTreeMap<Value, usize>, usize)
     for (index, (reads, _)) in uses.iter().enumerate() {
         last_read.extend(reads.iter().map(|&value| (value, index)));
     }
-    last_read.insert(graph.output(), steps.len());
+    last_read.extend(graph.outputs().iter().map(|&value| (value, steps.len())));
 
     let (mut offsets, mut total) = (BTreeMap::new(), 0);
     let mut live: Vec<(Range<usize>, Value)> = Vec::new();

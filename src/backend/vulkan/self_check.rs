@@ -117,7 +117,7 @@ impl VulkanBackend {
 /// The deviation that rounding can explain.
 pub(super) fn tolerance<'a>(case: &Case, variants: impl IntoIterator<Item = &'a Variant>) -> f32 {
     let of_op = |op: &Op| match op {
-        Op::Input | Op::TopK { .. } => 0.0,
+        Op::Input { .. } | Op::TopK { .. } => 0.0,
         // A number that falls the other way when it is cached is off by a whole step of the format.
         Op::Attention { .. } if case.cache_type == CacheType::Q8_0 => 5e-3,
         // Vulkan allows its sine this much.
@@ -125,6 +125,7 @@ pub(super) fn tolerance<'a>(case: &Case, variants: impl IntoIterator<Item = &'a 
         _ => 2e-5,
     };
     let ops = case.graph.nodes().iter().map(|node| of_op(&node.op));
-    let products = case.graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. })).count();
+    let products = case.graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. })).count()
+        + 3 * case.graph.mixtures().count();
     ops.chain(variants.into_iter().map(|it| it.tolerance() * (products.max(1) as f32).sqrt())).fold(0.0, f32::max)
 }

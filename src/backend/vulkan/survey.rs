@@ -27,7 +27,7 @@ impl VulkanBackend {
         let rows = |width| nowhere(4 * tokens * width);
         let mut bindings =
             Bindings::new(tokens, nowhere(self.scratch_bytes(graph, tokens)), rows(graph.output_width()));
-        (bindings.cache_type, bindings.input) = (cache_type, graph.input_width().map(rows));
+        (bindings.cache_type, bindings.inputs) = (cache_type, graph.input_widths().map(rows).collect());
         for weight in graph.weights() {
             bindings.weights.insert(weight.id, vec![Shard::new(0..weight.rows, nowhere(weight.bytes()))]);
         }

@@ -40,7 +40,7 @@ fn validation_reports_a_planted_hazard() {
         Command::Dispatch(Dispatch::new(
             Kernel::new("pointwise", 64),
             1,
-            parameters![64u32],
+            parameters![64u32, 1f32],
             vec![from.clone()],
             vec![to.clone()],
         ))

@@ -16,7 +16,7 @@ use crate::{
         check::{Case, Data, Fixture, Layer, deviation},
         cpu::CpuBackend,
     },
-    graph::{Builder, Graph},
+    graph::{Builder, Graph, Heads},
     units::MIB,
 };
 
@@ -151,6 +151,7 @@ impl VulkanBackend {
                 )
             }
             Problem::Attention { heads, cache_type, tokens } => {
+                let heads = Heads { window: None, ..heads };
                 let repeats = if tokens <= MAX_VECTOR_TOKENS { 8 } else { 1 };
                 let case = Case::attention(heads, cache_type, tokens, DEPTH, repeats)?;
                 let data = Data::new(&case);

@@ -1,8 +1,9 @@
-//! The variants that won on this device, kept between runs.
+//! The variants that won on this device, and other measurements of it, kept between runs.
 
 use std::{collections::BTreeMap, path::Path};
 
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
 
 use super::{
     disk_cache::CacheFile,
@@ -11,26 +12,45 @@ use super::{
 use crate::{Error, Result};
 
 pub(super) struct Tuning {
-    winners: RwLock<BTreeMap<String, Variant>>,
+    findings: RwLock<Findings>,
     file: Option<CacheFile>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Findings {
+    winners: BTreeMap<String, Variant>,
+    measurements: BTreeMap<String, f64>,
 }
 
 impl Tuning {
     pub fn load(file: Option<CacheFile>) -> Self {
         let saved = file.as_ref().and_then(CacheFile::load).and_then(|json| serde_json::from_slice(&json).ok());
-        Self { winners: RwLock::new(saved.unwrap_or_default()), file }
+        Self { findings: RwLock::new(saved.unwrap_or_default()), file }
     }
 
     /// The winner, if there is one and it is still a candidate, or else the default.
     pub fn choose(&self, problem: Problem, candidates: &[Variant]) -> Variant {
-        let winner = self.winners.read().get(&problem.to_string()).copied();
+        let winner = self.findings.read().winners.get(&problem.to_string()).copied();
         winner.filter(|winner| candidates.contains(winner)).unwrap_or(candidates[0])
     }
 
     pub fn record(&self, problem: Problem, winner: Variant) -> Result<()> {
-        let mut winners = self.winners.write();
-        winners.insert(problem.to_string(), winner);
-        let json = serde_json::to_vec_pretty(&*winners).map_err(|error| Error::io("the tuning cache", error.into()))?;
+        self.change(|it| it.winners.extend([(problem.to_string(), winner)]))
+    }
+
+    pub fn remember(&self, key: &str, value: f64) -> Result<()> {
+        self.change(|it| it.measurements.extend([(key.to_owned(), value)]))
+    }
+
+    pub fn recall(&self, key: &str) -> Option<f64> {
+        self.findings.read().measurements.get(key).copied()
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Findings)) -> Result<()> {
+        let mut findings = self.findings.write();
+        change(&mut findings);
+        let json =
+            serde_json::to_vec_pretty(&*findings).map_err(|error| Error::io("the tuning cache", error.into()))?;
         self.file.iter().try_for_each(|file| file.store(&json))
     }
 

@@ -198,6 +198,11 @@ impl Hardware {
         if self.class == Class::Software { Duration::from_millis(500) } else { Duration::from_micros(300) }
     }
 
+    /// Tokens that fill the widest tile, and make arithmetic outweigh reading the weights.
+    pub fn efficient_batch(&self) -> usize {
+        if self.class == Class::Software { 16 } else { 128 }
+    }
+
     /// A workgroup of whole subgroups, of about `size`.
     pub fn workgroup(&self, size: u32) -> u32 {
         size.min(self.max_workgroup).max(self.subgroup.unwrap_or(1))

@@ -6,9 +6,10 @@ use super::Lowering;
 use crate::{
     Result,
     backend::{
-        BUFFER_ALIGNMENT, Cache, CacheType,
+        BUFFER_ALIGNMENT, Buffer, Cache, CacheType,
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
+            steps::{Adjustment, Rotation, Target},
             variants::{Problem, Variant},
         },
     },
@@ -20,24 +21,80 @@ const MAX_SPLITS: usize = 64;
 
 impl Lowering<'_> {
     /// The part of a cache that this program can reach.
-    pub(super) fn cache(&self, number: usize, width: usize) -> Result<Cache> {
-        let Cache { keys, values } = &self.bindings.caches[&number];
-        let bytes = self.bindings.context * self.bindings.cache_type.row_bytes(width);
-        Ok(Cache::new(keys.slice(0, bytes)?, values.slice(0, bytes)?))
+    fn cache(&self, heads: Heads, number: usize) -> Result<Cache> {
+        let (cache, row_bytes) =
+            (&self.bindings.caches[&number], self.bindings.cache_type.row_bytes(heads.cache_width()));
+        let bytes = cache.rows(row_bytes).min(self.bindings.context) * row_bytes;
+        Ok(Cache::new(cache.keys.slice(0, bytes)?, cache.values.slice(0, bytes)?))
     }
 
-    fn caching(&self, kernel: Kernel, heads: Heads) -> Kernel {
-        let bytes = self.bindings.cache_type == CacheType::Q8_0;
-        kernel.with(Constant::Columns, heads.cache_width()).with(Constant::ByteCache, bytes)
+    pub(super) fn target(&self, target: Target, heads: Heads, cache: usize) -> Result<Buffer> {
+        match target {
+            Target::Value(value) => self.value(value),
+            Target::Keys => Ok(self.cache(heads, cache)?.keys),
+            Target::Values => Ok(self.cache(heads, cache)?.values),
+        }
+    }
+
+    /// `RING`: the rows of a cache that wraps around, or else zero.
+    pub(super) fn ring(&self, heads: Heads, cache: usize) -> usize {
+        let row_bytes = self.bindings.cache_type.row_bytes(heads.cache_width());
+        heads.window.map_or(0, |_| self.bindings.caches[&cache].rows(row_bytes))
+    }
+
+    fn caching(&self, kernel: Kernel, heads: Heads, cache: usize) -> Kernel {
+        kernel
+            .with(Constant::Columns, heads.cache_width())
+            .with(Constant::ByteCache, self.bindings.cache_type == CacheType::Q8_0)
+            .with(Constant::Ring, self.ring(heads, cache))
+    }
+
+    pub(super) fn finish_heads(
+        &mut self,
+        parts: &[(Value, Target)],
+        adjustment: Adjustment,
+        rotation: Rotation,
+        heads: Heads,
+        cache: usize,
+    ) -> Result<()> {
+        let (operation, vectors, epsilon): (u32, Result<Vec<_>>, _) = match adjustment {
+            Adjustment::None => (0, Ok(Vec::new()), 0.0),
+            Adjustment::Biases(biases) => (1, biases.iter().map(|&bias| self.vector(Some(bias))).collect(), 0.0),
+            Adjustment::Norms(norms) => {
+                let whole_rows = norms.iter().any(|norm| norm.gain.columns != heads.size);
+                (
+                    2 + u32::from(whole_rows),
+                    norms.iter().map(|&norm| self.gains(Some(norm))).collect(),
+                    norms[0].epsilon,
+                )
+            }
+        };
+        let (matrices, formats): (Vec<_>, Vec<_>) = vectors?.into_iter().unzip();
+        let [(kernel, for_queries), (_, for_keys)] =
+            [heads.queries, heads.keys].map(|count| self.per_row("finish_heads", self.tokens * count, 0));
+        let kernel = self
+            .caching(self.rotating(kernel, rotation), heads, cache)
+            .with(Constant::Group, heads.queries / heads.keys)
+            .with(Constant::Operation, operation)
+            .with(Constant::VectorFormat, formats.first().copied().unwrap_or(0));
+        let raw = |part: usize| self.or_step(parts.get(part).map(|part| part.0));
+        let inputs = vec![raw(0)?, raw(1)?, self.value(rotation.angles)?, self.step()?, raw(2)?];
+        let outputs = parts.iter().map(|part| self.target(part.1, heads, cache)).collect::<Result<_>>()?;
+        let groups = for_queries + (parts.len() - 1) * for_keys;
+        self.push(Dispatch {
+            matrices,
+            ..Dispatch::new(kernel, groups, parameters![self.tokens, epsilon], inputs, outputs)
+        });
+        Ok(())
     }
 
     pub(super) fn store(&mut self, k: Value, v: Value, heads: Heads, cache: usize) -> Result<()> {
         let span = if self.bindings.cache_type == CacheType::Q8_0 { 32 } else { 2 };
         let (kernel, groups) = self.per_item("store_cache", self.tokens * heads.cache_width() / span);
-        let Cache { keys, values } = self.cache(cache, heads.cache_width())?;
+        let Cache { keys, values } = self.cache(heads, cache)?;
         let inputs = vec![self.value(k)?, self.value(v)?, self.step()?];
         self.push(Dispatch::new(
-            self.caching(kernel, heads),
+            self.caching(kernel, heads, cache),
             groups,
             parameters![self.tokens],
             inputs,
@@ -81,15 +138,18 @@ impl Lowering<'_> {
             }
             _ => unreachable!("{variant} is no candidate for attention"),
         };
-        let sized = |kernel: Kernel| kernel.with(Constant::HeadSize, heads.size).with(Constant::Depth, depth);
+        let window = heads.window.unwrap_or(0);
+        let sized = |kernel: Kernel| {
+            kernel.with(Constant::HeadSize, heads.size).with(Constant::Depth, depth).with(Constant::Window, window)
+        };
 
-        let Cache { keys, values } = self.cache(cache, heads.cache_width())?;
+        let Cache { keys, values } = self.cache(heads, cache)?;
         let out = vec![self.value(out)?];
         let outputs = match splits {
             1 => out.clone(),
             _ => self.divide(&self.layout.partials, splits * rows * 4 * heads.size, splits * rows * 8)?,
         };
-        let kernel = sized(self.caching(kernel, heads)).with(Constant::Group, group);
+        let kernel = sized(self.caching(kernel, heads, cache)).with(Constant::Group, group);
         let parameters = parameters![tokens, splits, heads.scale * LOG2_E];
         let dispatch = Dispatch::new(
             kernel,
@@ -98,7 +158,10 @@ impl Lowering<'_> {
             vec![self.value(q)?, keys, values, self.step()?],
             outputs.clone(),
         );
-        self.push(Dispatch { cost: (2 * rows * heads.size * self.bindings.context) as f64, ..dispatch });
+        self.push(Dispatch {
+            cost: (2 * rows * heads.size * heads.cache_rows(self.bindings.context, 1)) as f64,
+            ..dispatch
+        });
         if splits > 1 {
             let (kernel, groups) = self.per_item("merge_splits", rows * heads.size / 4);
             let inputs = [outputs, vec![self.step()?]].concat();

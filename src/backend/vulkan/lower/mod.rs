@@ -1,22 +1,25 @@
 //! Turns fused steps into dispatches. It touches no Vulkan object.
 
 mod attention;
+mod mixture;
+mod pieces;
 mod product;
 mod small;
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::{
-    fuse::{Fused, fuse},
+    fuse::{fuse, readers},
     kernel::{Constant, Dispatch, Kernel},
     schedule::Command,
     scratch::Layout,
+    steps::Fused,
     variants::{Hardware, Problem, Variant},
 };
 use crate::{
     DType, Result,
     backend::{BUFFER_ALIGNMENT, Bindings, Buffer, Transfer},
-    graph::{Graph, Op, Value, Weight},
+    graph::{Graph, Norm, Op, Value, Weight},
 };
 
 /// A graph as commands. Before them the host's header must be copied to the start of the scratch.
@@ -37,16 +40,25 @@ pub(super) fn lower(
     let steps = fuse(graph, bindings.tokens, bindings.cache_type);
     let layout = Layout::new(graph, &steps, bindings.tokens);
     let tokens = bindings.tokens;
-    let mut it = Lowering { graph, bindings, tokens, hardware, choose, layout: &layout, commands: Vec::new() };
+    let (in_place, commands) = (inputs_in_place(graph, bindings)?, Vec::new());
+    let mut it =
+        Lowering { graph, bindings, tokens, hardware, choose, layout: &layout, in_place, sorted_for: None, commands };
     for step in &steps {
         match *step {
             Fused::Node(value) => it.node(value)?,
             Fused::Product(ref product) => it.product(product)?,
+            Fused::Norm { x, norm, outlet } => it.norm(x, norm, outlet)?,
+            Fused::Mixture { x, norm, routes, experts, outlet } => it.mixture(x, norm, routes, experts, outlet)?,
+            Fused::FinishHeads { ref parts, adjustment, rotation, heads, cache } => {
+                it.finish_heads(parts, adjustment, rotation, heads, cache)?
+            }
             Fused::Store { k, v, heads, cache } => it.store(k, v, heads, cache)?,
             Fused::Attend { q, heads, cache, out } => it.attend(q, heads, cache, out)?,
         }
     }
-    it.commands.push(Command::Copy(Transfer::new(it.value(graph.output())?, &bindings.output)?));
+    for (&value, output) in graph.outputs().iter().zip(&bindings.outputs) {
+        it.commands.push(Command::Copy(Transfer::new(it.value(value)?, output)?));
+    }
 
     let mut header = vec![0; layout.header_bytes];
     for (&value, range) in &layout.tables {
@@ -58,6 +70,19 @@ pub(super) fn lower(
     Ok(Lowered { commands: it.commands, header, step: layout.step.clone() })
 }
 
+/// The inputs that need no copy in the scratch: a single sum reads each once, even across a bus.
+fn inputs_in_place(graph: &Graph, bindings: &Bindings) -> Result<BTreeMap<Value, Buffer>> {
+    let (readers, mut in_place) = (readers(graph), BTreeMap::new());
+    let sums = graph.nodes().iter().filter(|node| matches!(node.op, Op::Add { .. }));
+    for value in sums.flat_map(|node| node.op.inputs()).filter(|value| readers[value.index()] == 1) {
+        let Op::Input { slot } = graph.node(value).op else { continue };
+        if bindings.inputs[slot].offset().is_multiple_of(BUFFER_ALIGNMENT) {
+            in_place.insert(value, bindings.inputs[slot].slice(0, 4 * bindings.tokens * graph.width(value))?);
+        }
+    }
+    Ok(in_place)
+}
+
 struct Lowering<'a> {
     graph: &'a Graph,
     bindings: &'a Bindings,
@@ -65,6 +90,9 @@ struct Lowering<'a> {
     hardware: Hardware,
     choose: &'a mut dyn FnMut(Problem) -> Variant,
     layout: &'a Layout,
+    in_place: BTreeMap<Value, Buffer>,
+    /// The size of the tiles that the current mixture's picks have been sorted into.
+    sorted_for: Option<usize>,
     commands: Vec<Command>,
 }
 
@@ -84,15 +112,16 @@ impl Lowering<'_> {
     }
 
     fn value(&self, value: Value) -> Result<Buffer> {
-        self.scratch(&self.layout.values[&value])
+        self.in_place.get(&value).map_or_else(|| self.scratch(&self.layout.values[&value]), |input| Ok(input.clone()))
+    }
+
+    /// The step fills the slot of a value that a kernel does without.
+    fn or_step(&self, value: Option<Value>) -> Result<Buffer> {
+        value.map_or_else(|| self.step(), |value| self.value(value))
     }
 
     fn step(&self) -> Result<Buffer> {
         self.scratch(&self.layout.step)
-    }
-
-    fn width(&self, value: Value) -> usize {
-        self.graph.node(value).width
     }
 
     /// A vector's buffer and `VECTOR_FORMAT`. Without one, the step fills the slot.
@@ -104,6 +133,11 @@ impl Lowering<'_> {
             _ => 3,
         };
         Ok((self.bindings.weights[&weight.id][0].buffer.clone(), format))
+    }
+
+    fn gains(&self, norm: Option<Norm>) -> Result<(Buffer, u32)> {
+        let (gains, format) = self.vector(norm.map(|norm| norm.gain))?;
+        Ok((gains, format + 4 * u32::from(norm.is_some_and(|norm| norm.plus_one))))
     }
 
     /// A kernel in which each invocation takes one of `items`, and its workgroups.
@@ -118,14 +152,4 @@ impl Lowering<'_> {
         let kernel = Kernel::new(shader, workgroup).with(Constant::Lanes, lanes).with(Constant::Columns, columns);
         (kernel.in_subgroups(self.hardware.subgroup), rows.div_ceil((workgroup / lanes) as usize))
     }
-}
-
-/// `ALIGNMENT`: the power of two, up to 16, that every row of these matrices starts at.
-fn row_alignment<'a>(weight: Weight, matrices: impl IntoIterator<Item = &'a Buffer>) -> u32 {
-    1 << matrices.into_iter().fold(weight.row_bytes() | 16, |bits, matrix| bits | matrix.offset()).trailing_zeros()
-}
-
-/// How far into its binding a matrix starts.
-fn binding_offset(matrix: &Buffer) -> usize {
-    matrix.offset() % BUFFER_ALIGNMENT
 }

@@ -1,26 +1,24 @@
-//! Matrix products: cuts them at the shards' edges, and packs the pieces into dispatches.
+//! Matrix products: chooses their kernels, and packs the pieces of their weights into dispatches.
 
-use std::ops::Range;
-
-use super::{Lowering, binding_offset, row_alignment};
+use super::{
+    Lowering,
+    mixture::{BY_EXPERT, BY_PICK, Routing},
+    pieces::{Piece, matrix_table, paired, row_alignment},
+};
 use crate::{
     Result,
     backend::{
-        Buffer, Shard,
+        Buffer,
         vulkan::{
-            fuse::{Finish, Product, Target},
             kernel::{Constant, Dispatch, Kernel, MATRIX_SLOTS, parameters},
+            steps::{Finish, Outlet, Product, Rotation, Target},
             variants::{MatrixShape, Problem, Tile, Variant},
         },
     },
-    graph::Weight,
+    graph::{Activation, Heads, Norm, Value, Weight},
 };
 
 // As in product.glsl.
-const STORE: u32 = 0;
-const ADD_RESIDUAL: u32 = 1;
-const GATE: u32 = 2;
-const FILL_HEADS: u32 = 3;
 const ROTATE: u32 = 1;
 const TO_CACHE: u32 = 2;
 
@@ -29,13 +27,29 @@ const FEWEST_UNITS: usize = 8;
 /// Reading a weight costs about as much as this many multiply-adds.
 const READ_COST: usize = 16;
 
-/// Rows of one weight that lie together, and where their sums go.
-struct Piece {
-    weight: Weight,
-    rows: Range<usize>,
-    matrix: Buffer,
-    out: Buffer,
-    flags: u32,
+/// What becomes of the sums.
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Store,
+    AddResidual(Value),
+    Gate(Activation),
+    FillHeads { rotation: Option<Rotation>, heads: Heads, cache: usize },
+}
+
+/// All about a product but its weights.
+#[derive(Clone)]
+pub(super) struct Job {
+    pub x: Buffer,
+    pub norm: Option<Norm>,
+    pub operation: Operation,
+    pub scale: f32,
+    pub routing: Option<Routing>,
+}
+
+impl Job {
+    pub fn new(x: Buffer, norm: Option<Norm>, operation: Operation) -> Self {
+        Self { x, norm, operation, scale: 1.0, routing: None }
+    }
 }
 
 /// A kernel, and how it covers a product.
@@ -50,114 +64,127 @@ struct Shape {
 
 impl Lowering<'_> {
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
+        let x = self.value(product.x)?;
+        let job = |operation| Job::new(x.clone(), product.norm, operation);
         match product.finish {
-            Finish::Store { weight, out, .. } => {
-                let pieces = self.pieces(weight, self.value(out)?, 0);
-                self.run(product, weight, weight.rows, pieces.chunks(1))
+            Finish::Store { weight, outlet: Outlet { scale, residual, out } } => {
+                let job = Job { scale, ..job(residual.map_or(Operation::Store, Operation::AddResidual)) };
+                self.run(&job, weight, weight.rows, self.pieces(weight, self.value(out)?, 0).chunks(1))
             }
-            Finish::Gate { gate, up, out } => {
+            Finish::Gate { gate, up, activation, out } => {
                 let out = self.value(out)?;
                 let pieces = paired(&self.pieces(gate, out.clone(), 0), &self.pieces(up, out, 0))?;
-                self.run(product, gate, 2 * gate.rows, pieces.chunks(2))
+                self.run(&job(Operation::Gate(activation)), gate, 2 * gate.rows, pieces.chunks(2))
             }
-            Finish::Heads { parts, .. } => {
+            Finish::Heads { parts, rotation, heads, cache } => {
+                let job = job(Operation::FillHeads { rotation, heads, cache });
+                let rotate = if rotation.is_some() { ROTATE } else { 0 };
                 // One kernel reads one format.
-                let mut parts: Vec<_> = parts.into_iter().zip([ROTATE, ROTATE, 0]).collect();
+                let mut parts: Vec<_> = parts.into_iter().zip([rotate, rotate, 0]).collect();
                 parts.sort_by_key(|((weight, _), _)| weight.dtype);
                 for alike in parts.chunk_by(|a, b| a.0.0.dtype == b.0.0.dtype) {
                     let mut pieces = Vec::new();
                     for &((weight, target), flags) in alike {
-                        pieces.extend(match target {
-                            Target::Value(value) => self.pieces(weight, self.value(value)?, flags),
-                            Target::Keys(cache) => {
-                                self.pieces(weight, self.cache(cache, weight.rows)?.keys, flags | TO_CACHE)
-                            }
-                            Target::Values(cache) => {
-                                self.pieces(weight, self.cache(cache, weight.rows)?.values, TO_CACHE)
-                            }
-                        });
+                        let flags = if matches!(target, Target::Value(_)) { flags } else { flags | TO_CACHE };
+                        pieces.extend(self.pieces(weight, self.target(target, heads, cache)?, flags));
                     }
                     let rows = pieces.iter().map(|piece| piece.rows.len()).sum();
-                    self.run(product, alike[0].0.0, rows, pieces.chunks(MATRIX_SLOTS as usize))?;
+                    self.run(&job, alike[0].0.0, rows, pieces.chunks(MATRIX_SLOTS as usize))?;
                 }
                 Ok(())
             }
         }
     }
 
-    fn pieces(&self, weight: Weight, out: Buffer, flags: u32) -> Vec<Piece> {
-        let piece = |Shard { rows, buffer }: &Shard| Piece {
-            weight,
-            rows: rows.clone(),
-            matrix: buffer.clone(),
-            out: out.clone(),
-            flags,
-        };
-        self.bindings.weights[&weight.id].iter().map(piece).collect()
-    }
-
     /// The variant and the splits depend on all `rows`, so that results do not depend on the shards.
-    fn run<'a>(
+    /// Under routing they are one expert's.
+    pub(super) fn run<'a>(
         &mut self,
-        product: &Product,
+        job: &Job,
         like: Weight,
         rows: usize,
         batches: impl Iterator<Item = &'a [Piece]>,
     ) -> Result<()> {
-        let (Weight { dtype, columns, .. }, tokens) = (like, self.tokens);
-        let variant = (self.choose)(Problem::Product { dtype, rows, columns, tokens });
+        let (Weight { dtype, columns, .. }, routing) = (like, job.routing.as_ref());
+        let picks = routing.map_or(self.tokens, |it| it.picks);
+        let together = routing.map_or(picks, |it| picks.div_ceil(it.experts.total).min(self.tokens));
+        let in_all = routing.map_or(rows, |it| rows * picks.min(it.experts.total));
+        let variant = (self.choose)(Problem::Product { dtype, rows: in_all, columns, tokens: together });
         let shape = self.shape(variant);
-        let splits = self.splits(&shape, rows, columns);
-        let (gains, vector_format) = self.vector(product.norm.map(|(gain, _)| gain))?;
-        let mut inputs = self.convert(variant, vec![self.value(product.x)?, gains], columns)?;
-        let (operation, third) = match product.finish {
-            Finish::Store { residual: Some(residual), .. } => (ADD_RESIDUAL, self.value(residual)?),
-            Finish::Store { .. } => (STORE, self.step()?),
-            Finish::Gate { .. } => (GATE, self.step()?),
-            Finish::Heads { rotation, .. } => (FILL_HEADS, self.value(rotation.angles)?),
+        let splits = if routing.is_some() { 1 } else { self.splits(&shape, rows, columns) };
+
+        let (gains, vector_format) = self.gains(job.norm)?;
+        let mut inputs = self.convert(variant, vec![job.x.clone(), gains], columns)?;
+        let third = match job.operation {
+            Operation::AddResidual(residual) => Some(residual),
+            Operation::FillHeads { rotation, .. } => rotation.map(|it| it.angles),
+            Operation::Store | Operation::Gate(_) => None,
         };
-        inputs.extend([third, self.step()?]);
-        let finishing = |it: &Self, kernel: Kernel| {
-            let kernel = kernel.with(Constant::Operation, operation).with(Constant::TilePairs, shape.tile_pairs);
-            match product.finish {
-                Finish::Heads { rotation, .. } => it.rotating(kernel, rotation),
-                _ => kernel,
+        inputs.extend([self.or_step(third)?, self.step()?]);
+        let mut kernel = self
+            .finishing(shape.kernel.clone(), job.operation, &shape)
+            .reading(dtype)
+            .with(Constant::Columns, columns)
+            .with(Constant::TileTokens, shape.tile_tokens)
+            .with(Constant::VectorFormat, vector_format)
+            .with(Constant::Split, splits > 1);
+        let mut slots = picks;
+        if let Some(routing) = routing {
+            let (mut picked, mut mode) = (routing.routes.clone(), BY_PICK);
+            if shape.tile_tokens > 1 {
+                ((picked, slots), mode) = (self.sorted_picks(routing, shape.tile_tokens)?, BY_EXPERT);
             }
-        };
+            kernel = kernel.with(Constant::Routing, mode).with(Constant::Group, routing.picks_per_row);
+            inputs.push(picked);
+        }
 
         for pieces in batches {
-            let (tiles, table) = matrix_table(pieces, shape.tile_pairs, operation == GATE);
-            let epsilon = product.norm.map_or(0.0, |(_, epsilon)| epsilon);
-            let parameters = [parameters![tokens, tiles, splits, epsilon], table].concat();
+            let (gated, experts) = (matches!(job.operation, Operation::Gate(_)), routing.map(|it| it.experts.count));
+            let (tiles, table) = matrix_table(pieces, shape.tile_pairs, gated, experts);
+            let each = like.rows / experts.unwrap_or(1);
+            let first_expert = routing.map_or(0, |it| it.experts.first + pieces[0].rows.start / each);
+            let (epsilon, stacked) = (job.norm.map_or(0.0, |norm| norm.epsilon), pieces[0].rows.len() / each);
+            let parameters =
+                [parameters![slots, tiles, splits, epsilon, job.scale, first_expert, stacked], table].concat();
             let matrices: Vec<_> = pieces.iter().map(|piece| piece.matrix.clone()).collect();
             let outputs: Vec<_> = pieces.iter().map(|piece| piece.out.clone()).collect();
-            let kernel = finishing(self, shape.kernel.clone())
-                .reading(dtype)
-                .with(Constant::Columns, columns)
-                .with(Constant::Alignment, row_alignment(like, &matrices))
-                .with(Constant::TileTokens, shape.tile_tokens)
-                .with(Constant::VectorFormat, vector_format)
-                .with(Constant::Split, splits > 1);
             let weights: usize = pieces.iter().map(|piece| piece.rows.len() * columns).sum();
             let partials = self.scratch(&self.layout.partials)?;
+            let share_read = routing.map_or(1.0, |it| (picks as f64 / it.experts.total as f64).min(1.0));
             self.push(Dispatch {
-                label: format!("{kernel} {rows}x{columns}"),
-                kernel,
+                label: format!("{kernel} {rows}x{columns}{}", if routing.is_some() { " experts" } else { "" }),
+                kernel: kernel.clone().with(Constant::Alignment, row_alignment(like, &matrices)),
                 parameters: parameters.clone(),
-                groups: tiles * tokens.div_ceil(shape.tile_tokens) * splits,
+                groups: tiles * slots.div_ceil(shape.tile_tokens) * splits,
+                weight_bytes: matrices.iter().map(Buffer::len).sum::<usize>() as f64 * share_read,
                 matrices,
                 inputs: inputs.clone(),
                 outputs: if splits > 1 { vec![partials.clone()] } else { outputs.clone() },
-                cost: (weights * tokens.max(READ_COST)) as f64,
+                cost: (weights * together.max(READ_COST)) as f64 * share_read,
             });
             if splits > 1 {
-                let kernel = finishing(self, Kernel::new("sum_splits", shape.tile_pairs as u32))
-                    .with(Constant::TileTokens, 1u32);
-                let inputs = [&[partials], &inputs[1..]].concat();
-                self.push(Dispatch::new(kernel, tiles * tokens, parameters, inputs, outputs));
+                let kernel = Kernel::new("sum_splits", shape.tile_pairs as u32).with(Constant::TileTokens, 1u32);
+                let (kernel, inputs) =
+                    (self.finishing(kernel, job.operation, &shape), [&[partials], &inputs[1..]].concat());
+                self.push(Dispatch::new(kernel, tiles * slots, parameters, inputs, outputs));
             }
         }
         Ok(())
+    }
+
+    /// Sets what `finish` in product.glsl needs.
+    fn finishing(&self, kernel: Kernel, operation: Operation, shape: &Shape) -> Kernel {
+        let kernel = kernel.with(Constant::TilePairs, shape.tile_pairs);
+        let (number, kernel): (u32, _) = match operation {
+            Operation::Store => (0, kernel),
+            Operation::AddResidual(_) => (1, kernel),
+            Operation::Gate(activation) => (2, kernel.with(Constant::Gelu, activation == Activation::Gelu)),
+            Operation::FillHeads { rotation, heads, cache } => {
+                let kernel = kernel.with(Constant::Ring, self.ring(heads, cache));
+                (3, rotation.into_iter().fold(kernel, |kernel, rotation| self.rotating(kernel, rotation)))
+            }
+        };
+        kernel.with(Constant::Operation, number)
     }
 
     fn shape(&self, variant: Variant) -> Shape {
@@ -217,7 +244,7 @@ impl Lowering<'_> {
 
     /// The first two inputs of the kernel: `plain` itself, or the input in the variant's own format.
     fn convert(&mut self, variant: Variant, plain: Vec<Buffer>, columns: usize) -> Result<Vec<Buffer>> {
-        let (tokens, runs) = (self.tokens, self.tokens * columns / 16);
+        let (tokens, runs) = (plain[0].len() / (4 * columns), plain[0].len() / 64);
         let ((kernel, groups), count, [first, second]) = match variant {
             Variant::Integer(_) => (self.per_item("to_bytes", runs), runs, [16 * runs, 8 * runs]),
             Variant::Cooperative { .. } => (
@@ -231,29 +258,4 @@ impl Lowering<'_> {
         self.push(Dispatch::new(kernel, groups, parameters![count], plain[..1].to_vec(), converted.clone()));
         Ok(converted)
     }
-}
-
-/// For each run of rows that is in one shard of both weights: its gate, and then its `up`.
-fn paired(gates: &[Piece], ups: &[Piece]) -> Result<Vec<Piece>> {
-    let mut pieces = Vec::new();
-    for (gate, up) in gates.iter().flat_map(|gate| ups.iter().map(move |up| (gate, up))) {
-        let rows = gate.rows.start.max(up.rows.start)..gate.rows.end.min(up.rows.end);
-        for whole in [gate, up].into_iter().filter(|_| !rows.is_empty()) {
-            let row_bytes = whole.weight.row_bytes();
-            let matrix = whole.matrix.slice((rows.start - whole.rows.start) * row_bytes, rows.len() * row_bytes)?;
-            pieces.push(Piece { rows: rows.clone(), matrix, out: whole.out.clone(), ..*whole });
-        }
-    }
-    Ok(pieces)
-}
-
-/// The tiles of one dispatch, and its `Matrix` records. An empty slot starts after every tile.
-fn matrix_table(pieces: &[Piece], tile_pairs: usize, gated: bool) -> (usize, Vec<u32>) {
-    let (mut tiles, mut table) = (0, Vec::new());
-    for Piece { weight, rows, matrix, flags, .. } in pieces {
-        table.extend(parameters![binding_offset(matrix), rows.len(), rows.start, weight.rows, tiles, *flags]);
-        tiles = if gated { rows.len().div_ceil(tile_pairs) } else { tiles + rows.len().div_ceil(2 * tile_pairs) };
-    }
-    table.resize(6 * MATRIX_SLOTS as usize, u32::MAX);
-    (tiles, table)
 }

@@ -1,83 +1,120 @@
 //! The nodes that run on their own.
 
-use super::{Lowering, binding_offset, row_alignment};
+use super::{
+    Lowering,
+    pieces::{binding_offset, row_alignment},
+};
 use crate::{
     Result,
     backend::{
         Buffer, Shard, Transfer,
         vulkan::{
-            fuse::Rotation,
             kernel::{Constant, Dispatch, Kernel, parameters},
             schedule::Command,
+            steps::{Outlet, Rotation},
         },
     },
-    graph::{Op, Pairing, Value, Weight},
+    graph::{Activation, MAX_TOP_K, Norm, Op, Pairing, Value, Weight},
 };
+
+pub(super) enum Pointwise {
+    Add,
+    Gate(Activation),
+    Bias { columns: usize, format: u32 },
+    Scale(f32),
+}
 
 impl Lowering<'_> {
     pub(super) fn node(&mut self, value: Value) -> Result<()> {
-        let (tokens, width, out) = (self.tokens, self.width(value), self.value(value)?);
-        let ((kernel, groups), parameters, inputs) = match self.graph.node(value).op {
-            Op::Input => return self.input(&out),
-            Op::Embed { table } => return self.embed(table, &out),
-            Op::TopK { x, count } => return self.top_k(x, count, out),
-            Op::RmsNorm { x, gain, epsilon } => {
-                let (runs, (gains, format)) = (tokens * width / gain.columns, self.vector(Some(gain))?);
-                let (kernel, groups) = self.per_row("rms_norm", runs, gain.columns);
-                (
-                    (kernel.with(Constant::VectorFormat, format), groups),
-                    parameters![runs, epsilon],
-                    vec![self.value(x)?, gains],
-                )
+        let (tokens, width, out) = (self.tokens, self.graph.width(value), self.value(value)?);
+        match self.graph.node(value).op {
+            Op::Input { .. } if self.in_place.contains_key(&value) => {}
+            Op::Input { slot } => {
+                let input = self.bindings.inputs[slot].slice(0, out.len())?;
+                self.commands.push(Command::Copy(Transfer::new(input, &out)?));
             }
-            Op::Angles { divisors, .. } => {
+            Op::Embed { table, first, .. } => self.embed(table, first, &out)?,
+            Op::TopK { x, count } => self.top_k(x, count, out)?,
+            Op::Add { a, b } => self.pointwise(Pointwise::Add, vec![self.value(a)?, self.value(b)?], out),
+            Op::Gated { gate, up, activation } => {
+                self.pointwise(Pointwise::Gate(activation), vec![self.value(gate)?, self.value(up)?], out)
+            }
+            Op::Scale { x, factor } => self.pointwise(Pointwise::Scale(factor), vec![self.value(x)?], out),
+            Op::Bias { x, bias } => {
+                let (bias, format) = self.vector(Some(bias))?;
+                self.pointwise(Pointwise::Bias { columns: width, format }, vec![self.value(x)?, bias], out);
+            }
+            Op::Angles { divisors, magnitude, .. } => {
                 let (table, (divisors, format)) = (self.scratch(&self.layout.tables[&value])?, self.vector(divisors)?);
                 let (kernel, groups) = self.per_item("angles", tokens * width / 2);
-                let inputs = vec![table, divisors, self.step()?];
-                ((kernel.with(Constant::VectorFormat, format), groups), parameters![tokens, width / 2], inputs)
+                let (kernel, inputs) =
+                    (kernel.with(Constant::VectorFormat, format), vec![table, divisors, self.step()?]);
+                self.push(Dispatch::new(kernel, groups, parameters![tokens, width / 2, magnitude], inputs, vec![out]));
             }
             Op::Rope { x, angles, head_size, pairing } => {
                 let (kernel, groups) = self.per_item("rope", tokens * width / 2);
                 let kernel = self.rotating(kernel, Rotation { angles, head_size, pairing });
-                (
-                    (kernel, groups),
-                    parameters![tokens, width],
-                    vec![self.value(x)?, self.value(x)?, self.value(angles)?],
-                )
+                let inputs = vec![self.value(x)?, self.value(x)?, self.value(angles)?];
+                self.push(Dispatch::new(kernel, groups, parameters![tokens, width], inputs, vec![out]));
             }
-            ref op @ (Op::Add { a, b } | Op::Gated { gate: a, up: b }) => {
-                let (kernel, groups) = self.per_item("pointwise", tokens * width);
-                let kernel = kernel.with(Constant::Operation, matches!(op, Op::Gated { .. }));
-                ((kernel, groups), parameters![tokens * width], vec![self.value(a)?, self.value(b)?])
+            Op::Route { x, count, normalise } => {
+                let kernel = Kernel::new("route", self.hardware.workgroup(MAX_TOP_K as u32))
+                    .with(Constant::Columns, self.graph.width(x))
+                    .with(Constant::Operation, normalise);
+                self.push(Dispatch::new(kernel, tokens, parameters![count], vec![self.value(x)?], vec![out]));
             }
-            Op::MatMul { .. } | Op::Attention { .. } => unreachable!("fusion gives these steps of their own"),
-        };
-        self.push(Dispatch::new(kernel, groups, parameters, inputs, vec![out]));
+            Op::RmsNorm { .. } | Op::MatMul { .. } | Op::Attention { .. } | Op::Mixture { .. } => {
+                unreachable!("fusion gives these steps of their own")
+            }
+        }
         Ok(())
+    }
+
+    pub(super) fn norm(&mut self, x: Value, norm: Norm, Outlet { scale, residual, out }: Outlet) -> Result<()> {
+        let (runs, (gains, format)) = (self.tokens * self.graph.width(x) / norm.gain.columns, self.gains(Some(norm))?);
+        let (kernel, groups) = self.per_row("rms_norm", runs, norm.gain.columns);
+        let kernel = kernel.with(Constant::VectorFormat, format).with(Constant::Operation, residual.is_some());
+        let inputs = vec![self.value(x)?, gains, self.or_step(residual)?];
+        self.push(Dispatch::new(
+            kernel,
+            groups,
+            parameters![runs, norm.epsilon, scale],
+            inputs,
+            vec![self.value(out)?],
+        ));
+        Ok(())
+    }
+
+    pub(super) fn pointwise(&mut self, operation: Pointwise, inputs: Vec<Buffer>, out: Buffer) {
+        let (kernel, groups) = self.per_item("pointwise", out.len() / 4);
+        let (number, kernel, factor): (u32, _, f32) = match operation {
+            Pointwise::Add => (0, kernel, 1.0),
+            Pointwise::Gate(activation) => (1, kernel.with(Constant::Gelu, activation == Activation::Gelu), 1.0),
+            Pointwise::Bias { columns, format } => {
+                (2, kernel.with(Constant::Columns, columns).with(Constant::VectorFormat, format), 1.0)
+            }
+            Pointwise::Scale(factor) => (3, kernel, factor),
+        };
+        let parameters = parameters![out.len() / 4, factor];
+        self.push(Dispatch::new(kernel.with(Constant::Operation, number), groups, parameters, inputs, vec![out]));
     }
 
     pub(super) fn rotating(&self, kernel: Kernel, rotation: Rotation) -> Kernel {
         kernel
             .with(Constant::HeadSize, rotation.head_size)
-            .with(Constant::Rotated, self.width(rotation.angles))
+            .with(Constant::Rotated, self.graph.width(rotation.angles))
             .with(Constant::Halves, rotation.pairing == Pairing::Halves)
     }
 
-    fn input(&mut self, out: &Buffer) -> Result<()> {
-        if let Some(input) = &self.bindings.input {
-            self.commands.push(Command::Copy(Transfer::new(input.slice(0, out.len())?, out)?));
-        }
-        Ok(())
-    }
-
-    fn embed(&mut self, table: Weight, out: &Buffer) -> Result<()> {
+    fn embed(&mut self, table: Weight, first: usize, out: &Buffer) -> Result<()> {
         for Shard { rows, buffer } in &self.bindings.weights[&table.id] {
             let (kernel, groups) = self.per_item("embed", self.tokens * table.columns.div_ceil(32));
             let kernel = kernel
                 .reading(table.dtype)
                 .with(Constant::Columns, table.columns)
                 .with(Constant::Alignment, row_alignment(table, [buffer]));
-            let parameters = parameters![self.tokens, binding_offset(buffer), rows.start, rows.len()];
+            let parameters =
+                parameters![self.tokens, binding_offset(buffer), first + rows.start, rows.len(), rows.start == 0];
             let dispatch = Dispatch::new(kernel, groups, parameters, vec![self.step()?], vec![out.clone()]);
             self.push(Dispatch { matrices: vec![buffer.clone()], ..dispatch });
         }
@@ -89,7 +126,7 @@ impl Lowering<'_> {
         let workgroup = self.hardware.workgroup(64) as usize;
         let block = (4 * best).next_multiple_of(workgroup);
         let survivors = |candidates: usize| candidates / block * best + best.min(candidates % block);
-        let (mut from, mut candidates) = (self.value(x)?, self.width(x));
+        let (mut from, mut candidates) = (self.value(x)?, self.graph.width(x));
         let half = 8 * self.tokens * survivors(candidates);
         let halves = self.divide(&self.layout.partials, half, half)?;
         for round in 0.. {
