@@ -1,6 +1,7 @@
 // Sorts a step's picks by expert, into tiles of TILE_TOKENS slots that have one expert each. Runs as a
 // single workgroup. The order within an expert is arbitrary, and changes no result.
 #version 450
+#extension GL_KHR_memory_scope_semantics : require
 #include "include/common.glsl"
 #include "include/routes.glsl"
 
@@ -16,12 +17,16 @@ uint whole_tiles(uint slots) {
     return CEIL_DIV(slots, TILE_TOKENS) * TILE_TOKENS;
 }
 
+uint advance(uint expert) {
+    return atomicAdd(cursors[expert], 1u, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
+}
+
 void main() {
     EACH(expert, 0, p.experts) cursors[expert] = 0;
     barrier();
     EACH(pick, 0, p.picks) {
         const uint expert = expert_of(pick) - p.first_expert;
-        if (expert < p.experts) atomicAdd(cursors[expert], 1);
+        if (expert < p.experts) advance(expert);
     }
     barrier();
     if (gl_LocalInvocationID.x == 0) {
@@ -36,7 +41,7 @@ void main() {
     barrier();
     EACH(pick, 0, p.picks) {
         const uint expert = expert_of(pick) - p.first_expert;
-        if (expert < p.experts) sorted[atomicAdd(cursors[expert], 1)] = uvec2(pick, expert_of(pick));
+        if (expert < p.experts) sorted[advance(expert)] = uvec2(pick, expert_of(pick));
     }
     barrier();
     EACH(expert, 0, p.experts) {

@@ -26,7 +26,9 @@ mod format;
 pub mod graph;
 mod host;
 mod load;
+mod loader;
 mod model;
+mod offload;
 mod options;
 mod plan;
 mod quant;
@@ -34,6 +36,7 @@ mod session;
 mod source;
 mod text;
 mod threads;
+mod tune_split;
 mod units;
 
 pub use error::{Error, Result};
@@ -42,12 +45,14 @@ pub use host::{HostRegion, ReadGuard, WriteGuard};
 #[doc(hidden)]
 pub use load::conditions;
 pub use model::{Model, ModelFile, ModelInfo};
-pub use options::{Devices, LoadMode, LoadOptions, OnProgress, Progress};
+pub use offload::Traffic;
+pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, Pin, Progress, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};
 pub use quant::DType;
-pub use session::{GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
+pub use session::{Canceller, GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
 pub use source::Source;
 #[cfg(feature = "hub")]
 pub use source::hub;
 pub use text::{Message, Tokenizer};
+pub use tune_split::{SplitTrial, tune_split};
 pub use units::Size;

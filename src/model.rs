@@ -5,15 +5,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::{
-    LoadOptions, Plan, Result, Rung, Session, Source, Tokenizer,
+    LoadOptions, Plan, Result, Session, Source, Tokenizer,
     arch::Network,
     backend::Backend,
     error::require,
     format::Index,
     graph::Op,
-    host::os,
-    load::{self, Homes, Routes},
-    plan::{self, HostRoom, Placement, Room},
+    load, loader,
     session::{Engine, Runner},
     source::Part,
     text::LazyTokenizer,
@@ -48,63 +46,21 @@ impl ModelFile {
 
     /// What [`load`](Self::load) would do.
     pub fn plan(&self, options: &LoadOptions) -> Result<Plan> {
-        let (placement, routes) = self.place(options.devices.open()?, options)?;
-        Ok(Plan::new(&self.network, &placement, routes.mode, routes.rungs))
+        let (placement, routes) = loader::place(&self.network, &self.parts, &options.devices.open()?, &[], options)?;
+        Ok(Plan::new(&self.network, &placement, routes.mode, routes.rungs, options.host_compute))
     }
 
     /// Puts the weights on the devices.
     pub fn load(self, options: &LoadOptions) -> Result<Model> {
-        self.load_on(options.devices.open()?, options)
+        self.load_on(&options.devices.open()?, options)
     }
 
     pub(crate) fn network(&self) -> &Network {
         &self.network
     }
 
-    fn place(&self, backends: Vec<Arc<dyn Backend>>, options: &LoadOptions) -> Result<(Placement, Routes<'_>)> {
-        let (budgets, devices) = (&options.vram_budget, backends.len());
-        require!(
-            budgets.len() <= 1 || budgets.len() == devices,
-            "--vram-budget has {} sizes for {devices} selected devices; give one for all, or one for each",
-            budgets.len()
-        );
-        let mut routes = Routes::find(&self.parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
-        let rooms = backends.into_iter().enumerate().map(|(device, backend)| {
-            let cap = budgets.get(device).or(budgets.first()).copied().unwrap_or(usize::MAX);
-            Room { budget: backend.free_memory().min(cap), backend }
-        });
-        let host = HostRoom {
-            budget: options.host_budget.unwrap_or_else(os::available_memory),
-            waived: options.host_budget.is_none() && routes.rungs.iter().all(|(rung, _)| *rung == Rung::InPlace),
-        };
-        let placement = tracing::info_span!("plan")
-            .in_scope(|| plan::place(&self.network, &Vec::from_iter(rooms), host, options))?;
-        routes.keep(placement.shares.iter().map(|share| share.device));
-        Ok((placement, routes))
-    }
-
-    fn load_on(self, backends: Vec<Arc<dyn Backend>>, options: &LoadOptions) -> Result<Model> {
-        let _span = tracing::info_span!("load").entered();
-        let (placement, mut routes) = self.place(backends, options)?;
-        let Homes { weights, deliveries } = Homes::find(&self.network, &placement.shares, &mut routes)?;
-        let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
-        let engine = Arc::new(Engine { network: self.network.clone(), placement, weights, imports });
-
-        let backends = Vec::from_iter(engine.placement.shares.iter().map(|share| share.backend()));
-        let ((), first) = threads::both(
-            || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
-            || options.warm_up.map(|prompt| Runner::new(&engine)?.warmed_up(prompt)).transpose(),
-        )?;
-        let plan = Plan::new(&self.network, &engine.placement, routes.mode, routes.rungs);
-        for device in &plan.devices {
-            tracing::info!(
-                "{}: layers {:?}; host memory is {}: {}",
-                device.name,
-                device.layers,
-                device.rung,
-                device.reason
-            );
-        }
+    fn load_on(self, backends: &[Arc<dyn Backend>], options: &LoadOptions) -> Result<Model> {
+        let (engine, plan, first) = loader::load(&self.network, &self.parts, backends, options)?;
         Ok(Model(Arc::new(Loaded { engine, plan, tokenizer: self.tokenizer, first: Mutex::new(first) })))
     }
 }
@@ -133,8 +89,11 @@ impl ModelInfo {
     fn new(network: &Network) -> Self {
         let matrices = |sections| {
             let piece = network.piece(sections);
-            let products = piece.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. }));
-            Vec::from_iter(products.flat_map(|node| node.op.weights()))
+            Vec::from_iter(piece.nodes().iter().flat_map(|node| match node.op {
+                Op::MatMul { weight, .. } => vec![weight],
+                Op::Mixture { routes, experts, .. } => experts.resized(0, piece.width(routes) / 2).stacks().into(),
+                _ => vec![],
+            }))
         };
         Self {
             architecture: network.architecture.to_owned(),
@@ -153,7 +112,7 @@ impl ModelInfo {
 pub struct Model(Arc<Loaded>);
 
 struct Loaded {
-    engine: Arc<Engine>,
+    engine: Engine,
     plan: Plan,
     tokenizer: LazyTokenizer,
     /// The state that the load prepared for the first session.
@@ -164,7 +123,7 @@ impl Model {
     /// Opens `source` and loads it. The devices start while the header is read.
     pub fn load(source: impl Into<Source>, options: &LoadOptions) -> Result<Self> {
         let (file, backends) = threads::both(|| ModelFile::open(source), || options.devices.open())?;
-        file.load_on(backends, options)
+        file.load_on(&backends, options)
     }
 
     /// Starts a sequence. The plan has room for one at a time; each further one needs its own KV
@@ -195,7 +154,7 @@ impl Model {
         let (file, engine) = (ModelFile::open(source)?, &self.0.engine);
         require!(file.network.graph == engine.network.graph, "this source holds another model than was loaded");
         let mut devices = engine.placement.shares.iter().zip(&engine.weights);
-        devices.try_for_each(|(share, weights)| load::verify(&file.network, &file.parts, share.backend(), weights))
+        devices.try_for_each(|(share, weights)| load::verify(share, weights, &file.parts))
     }
 }
 

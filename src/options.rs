@@ -15,12 +15,22 @@ use crate::{
 pub struct LoadOptions {
     /// Where it runs.
     pub devices: Devices,
-    /// Each device's share of the layers. By default a model stays on one card if it fits, and is
-    /// otherwise shared by free memory.
+    /// How it is divided among several devices.
+    pub split_mode: SplitMode,
+    /// Each device's share. By default a model stays on one card if it fits, and is otherwise shared
+    /// by measured speed, as far as memory allows.
     pub tensor_split: Option<Vec<f32>>,
-    /// How many layers keep their weights in device memory. The GPUs read the others in host memory.
+    /// How many layers keep their weights in device memory. The others stay in host memory.
     /// By default, as many weights as fit.
     pub gpu_layers: Option<usize>,
+    /// How many layers, from the first, keep their experts in host memory even if there is room.
+    pub host_expert_layers: usize,
+    /// Bytes on each device for recently used experts. By default, what is left.
+    pub expert_cache: Option<usize>,
+    /// Whether devices import the weights that stay in host memory.
+    pub pin: Pin,
+    /// What computes with those weights in decoding.
+    pub host_compute: HostCompute,
     /// Positions in a session. By default as many as fit, up to what the model was trained for.
     pub context: Option<usize>,
     /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit.
@@ -46,8 +56,13 @@ impl Default for LoadOptions {
     fn default() -> Self {
         Self {
             devices: Devices::Vulkan(Default::default()),
+            split_mode: SplitMode::default(),
             tensor_split: None,
             gpu_layers: None,
+            host_expert_layers: 0,
+            expert_cache: None,
+            pin: Pin::default(),
+            host_compute: HostCompute::default(),
             context: None,
             batch: None,
             cache_type: CacheType::default(),
@@ -113,11 +128,59 @@ pub enum LoadMode {
     Direct,
 }
 
-impl fmt::Display for LoadMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
+/// How a model is divided among several devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum SplitMode {
+    /// `Layer`, unless [`tune_split`](crate::tune_split) measured `Tensor` to be faster on these devices.
+    #[default]
+    Auto,
+    /// Each device has some of the layers. They work at once on a prompt, and in turn in decoding.
+    Layer,
+    /// Each device has a part of every layer. They always work at once, and meet twice a layer.
+    Tensor,
 }
+
+/// Whether devices import the weights that stay in host memory, and so reach them without a copy by
+/// the processor. What a device refuses is staged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Pin {
+    /// If they fit in RAM, as far as the driver's budget goes, and unless it slows every submission.
+    #[default]
+    Auto,
+    /// As far as RAM goes.
+    On,
+    /// They stay in the file's mapping, where there is one.
+    Off,
+}
+
+/// What computes with weights in host memory in decoding. For a prompt they stream to the GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum HostCompute {
+    /// Whichever measures faster during the load.
+    #[default]
+    Auto,
+    /// The GPUs, across the bus.
+    Gpu,
+    /// The processor.
+    Cpu,
+}
+
+macro_rules! display_in_lowercase {
+    ($($choice:ty),+) => {$(
+        impl fmt::Display for $choice {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!("{self:?}").to_lowercase())
+            }
+        }
+    )+};
+}
+display_in_lowercase!(LoadMode, SplitMode, Pin, HostCompute);
 
 /// How far a load or a download is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,6 +13,8 @@ pub struct Buffer {
     host: Option<HostRegion>,
 }
 
+struct Unpinned;
+
 impl Buffer {
     /// For backends: `len` bytes that `handle` owns, and that the host cannot reach.
     pub fn on_device(handle: Arc<dyn Any + Send + Sync>, len: usize) -> Self {
@@ -22,6 +24,15 @@ impl Buffer {
     /// For backends: host memory that the device reaches through `handle`.
     pub fn on_host(handle: Arc<dyn Any + Send + Sync>, region: HostRegion) -> Self {
         Self { handle, offset: 0, len: region.len(), host: Some(region) }
+    }
+
+    /// Host memory that no GPU has imported. The CPU can use it as it is.
+    pub(crate) fn unpinned(region: HostRegion) -> Self {
+        Self::on_host(Arc::new(Unpinned), region)
+    }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.handle::<Unpinned>().is_none()
     }
 
     /// For backends: the handle, if it is of their type.

@@ -32,9 +32,8 @@ pub trait Backend: Send + Sync {
         usize::MAX
     }
 
-    /// Bytes a second that it reads of its own memory, by which layers are shared among devices.
-    /// It may take a moment to measure.
-    fn speed(&self) -> Option<f64> {
+    /// Measures the bytes a second that it reads of its own memory, by which work is shared among devices.
+    fn measure_speed(&self) -> Option<f64> {
         None
     }
 

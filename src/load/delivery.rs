@@ -11,10 +11,39 @@ pub(super) enum Target {
     Host(HostRegion),
 }
 
+/// Takes the first `width` of every `stride` bytes of the source, from `start` on.
+#[derive(Clone, Copy)]
+pub(super) struct Comb {
+    pub start: usize,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl Comb {
+    /// How many bytes it takes before `offset`.
+    fn taken(&self, offset: usize) -> usize {
+        let passed = offset - self.start;
+        passed / self.stride * self.width + self.width.min(passed % self.stride)
+    }
+
+    /// Packs what it takes of `source`, which lies at `offset`.
+    pub fn gather(&self, source: &[u8], offset: usize, packed: &mut [u8]) {
+        let (before, end) = (self.taken(offset), offset + source.len());
+        for row in (offset - (offset - self.start) % self.stride..end).step_by(self.stride) {
+            let (from, to) = (row.max(offset), end.min(row + self.width));
+            if from < to {
+                packed[self.taken(from) - before..][..to - from].copy_from_slice(&source[from - offset..to - offset]);
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Delivery {
     pub(super) part: usize,
     pub(super) bytes: Range<usize>,
+    /// Set if it is some columns of a tensor.
+    pub(super) comb: Option<Comb>,
     /// The device that needs them.
     pub(super) device: usize,
     pub(super) target: Target,
@@ -27,12 +56,13 @@ impl Delivery {
         if bytes.is_empty() {
             return Ok(None);
         }
-        let offset = bytes.start - self.bytes.start;
+        let taken = |offset| self.comb.map_or(offset, |comb| comb.taken(offset));
+        let (offset, len) = (taken(bytes.start) - taken(self.bytes.start), taken(bytes.end) - taken(bytes.start));
         let target = match &self.target {
-            Target::Device(buffer) => Target::Device(buffer.slice(offset, bytes.len())?),
-            Target::Host(region) => Target::Host(region.slice(offset, bytes.len())?),
+            Target::Device(buffer) => Target::Device(buffer.slice(offset, len)?),
+            Target::Host(region) => Target::Host(region.slice(offset, len)?),
         };
-        Ok(Some(Self { bytes, target, ..*self }))
+        Ok((len > 0).then_some(Self { bytes, target, ..*self }))
     }
 }
 

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    delivery::{Delivery, Target},
+    delivery::{Comb, Delivery, Target},
+    pinning::Pinning,
     route::{Routes, brief},
     windows::{self, Imported, Span},
 };
 use crate::{
-    HostRegion, Result,
-    arch::Network,
-    backend::{Shard, region_alignment},
+    Error, HostRegion, Pin, Result, Size,
+    backend::{Buffer, Shard, region_alignment},
     graph::Weight,
-    plan::{Packing, Rung, Share},
+    plan::{Packing, Placement, Rung, Share},
 };
 
 /// One device's shards, by weight id.
@@ -22,123 +22,195 @@ pub(crate) struct Homes {
     /// For each share.
     pub weights: Vec<Weights>,
     pub deliveries: Vec<Delivery>,
+    /// What to tell the user about weights that could not be pinned.
+    pub warning: Option<String>,
 }
 
 impl Homes {
     /// A device that refuses an import moves down the ladder in `routes`.
-    pub fn find(network: &Network, shares: &[Share], routes: &mut Routes<'_>) -> Result<Self> {
+    pub fn find(placement: &Placement, routes: &mut Routes<'_>, pin: Pin) -> Result<Self> {
         let _span = tracing::info_span!("allocate").entered();
-        let homes = Self { weights: vec![Weights::new(); shares.len()], deliveries: Vec::new() };
-        let mut finder = Finder { network, shares, homes };
-        let with_host_weights = || (0..shares.len()).filter(|&device| !shares[device].on_host.is_empty());
+        let (shares, pinning) = (&placement.shares[..], Pinning::new(pin, placement));
+        let (weights, deliveries, unpinned) = (vec![Weights::new(); shares.len()], Vec::new(), Weights::new());
+        let mut finder = Finder { shares, routes, pinning, weights, deliveries, unpinned };
+        // What each device is to pin, and has not yet.
+        let mut waiting = Vec::new();
         for (device, share) in shares.iter().enumerate() {
-            finder.allocate(device, finder.whole(&share.on_device), Place::Device)?;
+            finder.allocate(device, whole(share, &share.on_device), |bytes| share.backend().allocate(bytes))?;
+            let (pinned, others) = finder.pinning.divide(share, finder.routes.rung(device), finder.routes);
+            finder.leave_unpinned(device, &others)?;
+            waiting.push(pinned);
         }
-        for device in with_host_weights() {
-            if routes.rung(device) == Rung::InPlace {
-                match finder.import_in_place(device, routes) {
-                    Ok(imported) => finder.accept(device, imported)?,
-                    Err(error) => routes.demote(device, Rung::Shared, brief(&error)),
-                }
+        for (device, weights) in waiting.iter_mut().enumerate().filter(|(_, weights)| !weights.is_empty()) {
+            if finder.routes.rung(device) == Rung::InPlace {
+                finder.import_in_place(device, weights)?;
             }
         }
-        let sharing: Vec<_> = with_host_weights().filter(|&device| routes.rung(device) == Rung::Shared).collect();
-        if !sharing.is_empty() {
-            finder.share_one_region(&sharing, routes)?;
+        finder.share_one_region(&mut waiting)?;
+        for (device, weights) in waiting.iter().enumerate() {
+            finder.stage(device, weights)?;
         }
-        for device in with_host_weights().filter(|&device| routes.rung(device) == Rung::Staged) {
-            finder.allocate(device, finder.whole(&shares[device].on_host), Place::Host)?;
-        }
-        let mut homes = finder.homes;
-        homes
-            .weights
-            .iter_mut()
-            .flat_map(Weights::values_mut)
-            .for_each(|shards| shards.sort_by_key(|it| it.rows.start));
-        Ok(homes)
+
+        let Finder { mut weights, deliveries, pinning, .. } = finder;
+        weights.iter_mut().flat_map(Weights::values_mut).for_each(|shards| shards.sort_by_key(|it| it.rows.start));
+        let shards = weights.iter().flat_map(Weights::values).flatten();
+        let unpinned = Size(shards.filter(|it| !it.buffer.is_pinned()).map(|it| it.buffer.len()).sum());
+        let warning = pinning
+            .shortfall
+            .map(|reason| format!("{unpinned} of weights in RAM are not pinned, and are staged: {reason}"));
+        Ok(Self { weights, deliveries, warning })
     }
 }
 
-#[derive(Clone, Copy)]
-enum Place {
-    Device,
-    Host,
+/// All rows of each weight, at no particular offset.
+fn whole<'w>(share: &Share, weights: impl IntoIterator<Item = &'w Weight>) -> Vec<Span> {
+    let span = |&weight: &Weight| Span { weight, grain: share.network.grain(weight), rows: 0..weight.rows, offset: 0 };
+    weights.into_iter().map(span).collect()
 }
 
-struct Finder<'a> {
-    network: &'a Network,
+/// The weight where it lies in the source, by part. `None` if other columns lie between its rows.
+fn in_source(share: &Share, weight: Weight) -> Option<impl Iterator<Item = (usize, Span)>> {
+    let (origin, grain) = (share.network.origin(weight), share.network.grain(weight));
+    let spans = origin
+        .runs
+        .iter()
+        .map(move |run| (run.part, Span { weight, grain, rows: run.rows.clone(), offset: run.offset }));
+    (origin.stride == weight.row_bytes()).then_some(spans)
+}
+
+struct Finder<'a, 'r> {
     shares: &'a [Share],
-    homes: Homes,
+    routes: &'a mut Routes<'r>,
+    pinning: Pinning,
+    weights: Vec<Weights>,
+    deliveries: Vec<Delivery>,
+    /// These belong to no device, so that several can use one copy.
+    unpinned: Weights,
 }
 
-impl Finder<'_> {
-    /// Whole weights, at their offsets in the source.
-    fn whole<'w>(&self, weights: impl IntoIterator<Item = &'w Weight>) -> Vec<Span> {
-        let span = |&weight: &Weight| {
-            let offset = self.network.origin(weight).runs[0].offset;
-            Span { weight, grain: self.network.grain(weight), rows: 0..weight.rows, offset }
-        };
-        weights.into_iter().map(span).collect()
-    }
-
-    fn deliver(&mut self, device: usize, span: &Span, target: Target) {
-        let origin = &self.network.origin(span.weight).runs[0];
-        let start = origin.offset + span.rows.start * span.weight.row_bytes();
-        let bytes = start..start + span.bytes().len();
-        self.homes.deliveries.push(Delivery { part: origin.part, bytes, device, target });
-    }
-
-    /// Puts `spans` into memory that the device allocates.
-    fn allocate(&mut self, device: usize, spans: Vec<Span>, place: Place) -> Result<()> {
-        let backend = self.shares[device].backend();
-        let limits = backend.capabilities();
-        let spans: Vec<_> = spans.iter().flat_map(|span| span.cut(limits.max_shard())).collect();
-        let buffers = Packing::new(spans.iter().map(|span| span.bytes().len()), limits.max_buffer).allocate(
-            |bytes| match place {
-                Place::Device => backend.allocate(bytes),
-                Place::Host => backend.allocate_host(bytes),
-            },
-        )?;
-        for (span, buffer) in spans.into_iter().zip(buffers) {
-            let target =
-                buffer.host().map_or_else(|_| Target::Device(buffer.clone()), |host| Target::Host(host.clone()));
-            self.deliver(device, &span, target);
-            self.homes.weights[device].entry(span.weight.id).or_default().push(Shard::new(span.rows, buffer));
+impl Finder<'_, '_> {
+    fn deliver(&mut self, device: usize, span: &Span, to: &Buffer) -> Result<()> {
+        let (origin, width) = (self.shares[device].network.origin(span.weight), span.weight.row_bytes());
+        for run in origin.runs_in(span.rows.clone()) {
+            let to = to.slice((run.rows.start - span.rows.start) * width, run.rows.len() * width)?;
+            let bytes = run.offset..run.offset + (run.rows.len() - 1) * origin.stride + width;
+            let comb = (bytes.len() > to.len()).then_some(Comb { start: run.offset, width, stride: origin.stride });
+            let target = to.host().cloned().map_or_else(|_| Target::Device(to.clone()), Target::Host);
+            self.deliveries.push(Delivery { part: run.part, bytes, comb, device, target });
         }
         Ok(())
     }
 
-    fn accept(&mut self, device: usize, imported: Imported) -> Result<()> {
+    /// Puts `spans` into new memory. If that cannot be had, nothing has changed.
+    fn allocate(&mut self, device: usize, spans: Vec<Span>, allocate: impl Fn(usize) -> Result<Buffer>) -> Result<()> {
+        let limits = self.shares[device].backend().capabilities();
+        let spans: Vec<_> = spans.iter().flat_map(|span| span.cut(limits.max_shard())).collect();
+        let buffers =
+            Packing::new(spans.iter().map(|span| span.bytes().len()), limits.max_buffer).allocate(allocate)?;
+        for (span, buffer) in spans.into_iter().zip(buffers) {
+            self.deliver(device, &span, &buffer)?;
+            self.weights[device].entry(span.weight.id).or_default().push(Shard::new(span.rows, buffer));
+        }
+        Ok(())
+    }
+
+    /// Leaves weights in the mapping or the caller's memory, or else reads them into plain memory.
+    fn leave_unpinned(&mut self, device: usize, weights: &[Weight]) -> Result<()> {
+        let share = &self.shares[device];
+        for &weight in weights {
+            let in_view = |(part, span): (usize, Span)| {
+                let bytes = self.routes.readers[part].view.as_ref()?.slice(span.offset, span.bytes().len()).ok()?;
+                Some(Shard::new(span.rows, Buffer::unpinned(bytes)))
+            };
+            let known = self.unpinned.get(&weight.id).cloned();
+            match known.or_else(|| in_source(share, weight)?.map(in_view).collect()) {
+                Some(shards) => drop(self.weights[device].insert(weight.id, shards)),
+                None => self.allocate(device, whole(share, [&weight]), |bytes| {
+                    HostRegion::allocate(bytes, 1).map(Buffer::unpinned)
+                })?,
+            }
+            self.unpinned.insert(weight.id, self.weights[device][&weight.id].clone());
+        }
+        Ok(())
+    }
+
+    /// Puts weights into host memory of the device's own, for as long as it has any.
+    fn stage(&mut self, device: usize, weights: &[Weight]) -> Result<()> {
+        let share = &self.shares[device];
+        match self.allocate(device, whole(share, weights), |bytes| share.backend().allocate_host(bytes)) {
+            Err(error @ Error::OutOfDeviceMemory { .. }) => {
+                self.pinning.fall_short(format!("{} has no more host memory", share.backend().capabilities().name));
+                tracing::debug!("{error}");
+                let (some, others) = weights.split_at(weights.len() / 2);
+                self.leave_unpinned(device, others).and_then(|()| self.stage(device, some))
+            }
+            other => other,
+        }
+    }
+
+    /// Takes the outcome of importing `weights`, which it clears unless they must try the `next` rung.
+    /// Returns whether any of the import is in use.
+    fn accept(
+        &mut self,
+        device: usize,
+        weights: &mut Vec<Weight>,
+        outcome: Result<Option<Imported>>,
+        next: Rung,
+    ) -> Result<bool> {
+        let imported = match outcome {
+            Ok(Some(imported)) => imported,
+            Ok(None) => return self.leave_unpinned(device, &std::mem::take(weights)).map(|()| false),
+            Err(error @ Error::DeviceLost { .. }) => return Err(error),
+            Err(error) => {
+                self.routes.demote(device, next, brief(&error));
+                return Ok(false);
+            }
+        };
+        weights.clear();
+        imported.refusal.into_iter().for_each(|error| self.pinning.fall_short(error));
         for (weight, shard) in imported.shards {
-            self.homes.weights[device].entry(weight.id).or_default().push(shard);
+            self.weights[device].entry(weight.id).or_default().push(shard);
         }
-        self.allocate(device, imported.left_over, Place::Host)
-    }
-
-    fn import_in_place(&self, device: usize, routes: &Routes<'_>) -> Result<Imported> {
-        let Share { on_host, .. } = &self.shares[device];
         let backend = self.shares[device].backend();
-        let alignment = backend.capabilities().import_alignment.unwrap_or(1);
-        let chunk = backend.capabilities().max_buffer / alignment * alignment;
-        let mut all = Imported::default();
-        for (part, reader) in routes.readers.iter().enumerate() {
-            let Some(view) = &reader.view else { continue };
-            let spans = self.whole(on_host.iter().filter(|weight| self.network.origin(**weight).runs[0].part == part));
-            let Imported { shards, left_over } = windows::import(backend, view, &spans, alignment, chunk)?;
-            all.shards.extend(shards);
-            all.left_over.extend(left_over);
-        }
-        Ok(all)
+        let anywhere =
+            |bytes| backend.allocate_host(bytes).or_else(|_| HostRegion::allocate(bytes, 1).map(Buffer::unpinned));
+        self.allocate(device, imported.left_over, anywhere).map(|()| true)
     }
 
-    /// Lays the host weights of `devices` out in one region, once each, with no row across two chunks.
-    fn share_one_region(&mut self, devices: &[usize], routes: &mut Routes<'_>) -> Result<()> {
+    fn import_in_place(&mut self, device: usize, weights: &mut Vec<Weight>) -> Result<()> {
+        let share = &self.shares[device];
+        let alignment = share.backend().capabilities().import_alignment.unwrap_or(1);
+        let chunk = share.backend().capabilities().max_buffer / alignment * alignment;
+        let outcome = self.pinning.unless_costly(share, || {
+            let combed = weights.iter().filter(|&&weight| in_source(share, weight).is_none());
+            let mut all = Imported { left_over: whole(share, combed), ..Imported::default() };
+            for (part, reader) in self.routes.readers.iter().enumerate() {
+                let Some(view) = &reader.view else { continue };
+                let spans = weights.iter().filter_map(|&weight| in_source(share, weight)).flatten();
+                let spans = Vec::from_iter(spans.filter(|it| it.0 == part).map(|it| it.1));
+                let imported = windows::import(share.backend(), view, &spans, alignment, chunk)?;
+                all.shards.extend(imported.shards);
+                all.left_over.extend(imported.left_over);
+                all.refusal = all.refusal.or(imported.refusal);
+            }
+            Ok(all)
+        });
+        self.accept(device, weights, outcome, Rung::Shared).map(drop)
+    }
+
+    /// Lays what the devices on this rung are `waiting` to pin out in one region, each weight once, with
+    /// no row across two chunks.
+    fn share_one_region(&mut self, waiting: &mut [Vec<Weight>]) -> Result<()> {
         let shares = self.shares;
+        let sharing = |&device: &usize| self.routes.rung(device) == Rung::Shared && !waiting[device].is_empty();
+        let devices = Vec::from_iter((0..shares.len()).filter(sharing));
         let backends = || devices.iter().map(|&device| shares[device].backend());
+        let Some(smallest) = backends().map(|it| it.capabilities().max_buffer).min() else { return Ok(()) };
         let alignment = region_alignment(backends());
-        let chunk = backends().map(|it| it.capabilities().max_buffer).min().unwrap_or(0) / alignment * alignment;
-        let weights: BTreeSet<_> = devices.iter().flat_map(|&device| &shares[device].on_host).collect();
-        let mut spans: Vec<_> = self.whole(weights).iter().flat_map(|span| span.cut(chunk)).collect();
+        let (chunk, mut seen) = (smallest / alignment * alignment, BTreeSet::new());
+        let spans = devices.iter().flat_map(|&device| whole(&shares[device], &waiting[device]));
+        let spans = Vec::from_iter(spans.filter(|span| seen.insert(span.weight)));
+        let mut spans = Vec::from_iter(spans.iter().flat_map(|span| span.cut(chunk)));
         let packing = Packing::new(spans.iter().map(|span| span.bytes().len()), chunk);
         for (span, (index, bytes)) in spans.iter_mut().zip(packing.items) {
             span.offset = index * chunk + bytes.start;
@@ -147,21 +219,17 @@ impl Finder<'_> {
 
         // Pages that no device imports are never written, and so take no RAM.
         let mut readers = BTreeMap::new();
-        for &device in devices {
-            let ours = Vec::from_iter(
-                spans.iter().filter(|span| shares[device].on_host.binary_search(&span.weight).is_ok()).cloned(),
-            );
-            match windows::import(shares[device].backend(), &region, &ours, alignment, chunk) {
-                Ok(imported) => {
-                    self.accept(device, imported)?;
-                    readers.extend(ours.iter().map(|span| (span.weight, device)));
-                }
-                Err(error) => routes.demote(device, Rung::Staged, brief(&error)),
+        for &device in &devices {
+            let ours = Vec::from_iter(spans.iter().filter(|span| waiting[device].contains(&span.weight)).cloned());
+            let import = || windows::import(shares[device].backend(), &region, &ours, alignment, chunk);
+            let outcome = self.pinning.unless_costly(&shares[device], import);
+            if self.accept(device, &mut waiting[device], outcome, Rung::Staged)? {
+                readers.extend(ours.iter().map(|span| (span.weight, device)));
             }
         }
         for span in &spans {
             if let Some(&device) = readers.get(&span.weight) {
-                self.deliver(device, span, Target::Host(region.slice(span.offset, span.bytes().len())?));
+                self.deliver(device, span, &Buffer::unpinned(region.slice(span.offset, span.bytes().len())?))?;
             }
         }
         Ok(())

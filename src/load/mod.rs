@@ -4,12 +4,14 @@
 pub mod conditions;
 mod delivery;
 mod homes;
+mod pinning;
 mod pipeline;
 mod reader;
 mod route;
 mod verify;
 mod windows;
 
+pub(crate) use delivery::Delivery;
 pub(crate) use homes::{Homes, Weights};
 pub(crate) use pipeline::deliver;
 pub(crate) use route::Routes;

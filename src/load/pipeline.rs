@@ -45,17 +45,30 @@ pub(crate) fn deliver(
     let one_pass = readers.iter().any(|reader| reader.part.is_stream());
     let mut queues = Vec::from_iter((0..if one_pass { 1 } else { backends.len() }).map(|_| Queue::default()));
     for batch in batches(deliveries, WINDOW, |part| readers[part].origin())? {
-        queues[if one_pass { 0 } else { batch.deliveries[0].device }].batches.push(batch);
+        let least_busy =
+            batch.deliveries.iter().map(|it| it.device).min_by_key(|&it| queues.get(it).map(|it| it.batches.len()));
+        queues[least_busy.filter(|_| !one_pass).unwrap_or(0)].batches.push(batch);
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let wanted = if readers.iter().any(Reader::is_direct) { cores.max(MIN_DIRECT_CURSORS) } else { cores };
     let each = if one_pass { 1 } else { wanted.div_ceil(queues.len()).min(MAX_CURSORS_PER_DEVICE) };
     let cursors = Vec::from_iter(queues.iter().flat_map(|queue| vec![queue; each.min(queue.batches.len())]));
 
-    let ring_bytes = cursors.len().max(1) * SLOTS_PER_CURSOR * SLOT;
+    // Columns of a tensor are packed behind the piece that they came in.
+    let slot_bytes = if deliveries.iter().any(|it| it.comb.is_some()) { SLOT + PIECE } else { SLOT };
+    let ring_bytes = cursors.len().max(1) * SLOTS_PER_CURSOR * slot_bytes;
     let ring = SharedHost::new(backends, ring_bytes, |device| routes.rung(device) != Rung::Staged)?;
     let total = queues.iter().flat_map(|queue| &queue.batches).map(|batch| batch.bytes.len()).sum();
-    let shared = Pipeline { backends, routes, ring: &ring, progress, done: Mutex::new(0), total, failed: false.into() };
+    let shared = Pipeline {
+        backends,
+        routes,
+        ring: &ring,
+        slot_bytes,
+        progress,
+        done: Mutex::new(0),
+        total,
+        failed: false.into(),
+    };
     shared.advance(0)?;
     threads::each(cursors.into_iter().enumerate(), |(index, queue)| {
         let cursor = Cursor { shared: &shared, index, slots: Default::default(), pieces: 0, windows: VecDeque::new() };
@@ -79,6 +92,7 @@ struct Pipeline<'a> {
     backends: &'a [&'a dyn Backend],
     routes: &'a Routes<'a>,
     ring: &'a SharedHost,
+    slot_bytes: usize,
     progress: Option<&'a OnProgress>,
     done: Mutex<usize>,
     total: usize,
@@ -148,7 +162,8 @@ impl<'a> Cursor<'a> {
         for (device, &backend) in
             backends.iter().enumerate().filter(|&(device, _)| routes.rung(device) == Rung::InPlace)
         {
-            let ours = |it: &Delivery| it.device == device && matches!(it.target, Target::Device(_));
+            let ours =
+                |it: &Delivery| it.device == device && it.comb.is_none() && matches!(it.target, Target::Device(_));
             let alignment = region_alignment([backend]);
             let window = widen(&batch.bytes, &view.aligned_interior(alignment), alignment);
             if window.is_empty() || !rest.iter().any(ours) {
@@ -172,26 +187,37 @@ impl<'a> Cursor<'a> {
     }
 
     fn copy_through_ring(&mut self, piece: &Batch, reader: &Reader<'_>) -> Result<()> {
-        if let ([Delivery { target: Target::Host(region), .. }], false) = (&piece.deliveries[..], reader.is_direct()) {
+        if let ([Delivery { target: Target::Host(region), comb: None, .. }], false) =
+            (&piece.deliveries[..], reader.is_direct())
+        {
             return reader.read_exactly(piece.bytes.start, region);
         }
-        let Pipeline { backends, ring, .. } = self.shared;
+        let Pipeline { backends, ring, slot_bytes, .. } = self.shared;
         let slot = self.pieces % SLOTS_PER_CURSOR;
         self.pieces += 1;
         finish(std::mem::take(&mut self.slots[slot]))?;
 
         // The read lands in the first device's view, so that a device that stages costs no extra copy.
-        let (first, slot_start) = (piece.deliveries[0].device, (self.index * SLOTS_PER_CURSOR + slot) * SLOT);
+        let (first, slot_start) = (piece.deliveries[0].device, (self.index * SLOTS_PER_CURSOR + slot) * slot_bytes);
         let landing = ring.views[first].host()?;
         let start = slot_start + reader.read_to_slot(piece.bytes.clone(), &landing.slice(slot_start, SLOT)?)?;
         let mut transfers = vec![Vec::new(); backends.len()];
-        for Delivery { bytes, device, target, .. } in &piece.deliveries {
+        let mut packed_end = slot_start + SLOT;
+        for Delivery { bytes, device, target, comb, .. } in &piece.deliveries {
             let (offset, len) = (start + bytes.start - piece.bytes.start, bytes.len());
-            match target {
-                Target::Host(region) => region.copy_from(&landing.slice(offset, len)?)?,
-                Target::Device(to) => {
+            let (source, view) = (landing.slice(offset, len)?, &ring.views[*device]);
+            match (target, comb) {
+                (Target::Host(region), None) => region.copy_from(&source)?,
+                (Target::Host(region), Some(comb)) => comb.gather(&source.read()?, bytes.start, &mut region.write()?),
+                (Target::Device(to), None) => {
                     ring.relay(first, *device, offset, len)?;
-                    transfers[*device].push(Transfer::new(ring.views[*device].slice(offset, len)?, to)?);
+                    transfers[*device].push(Transfer::new(view.slice(offset, len)?, to)?);
+                }
+                (Target::Device(to), Some(comb)) => {
+                    let packed = view.slice(packed_end, to.len())?;
+                    packed_end += to.len();
+                    comb.gather(&source.read()?, bytes.start, &mut packed.host()?.write()?);
+                    transfers[*device].push(Transfer::new(packed, to)?);
                 }
             }
         }

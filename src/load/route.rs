@@ -57,6 +57,11 @@ impl<'a> Routes<'a> {
         self.rungs = devices.map(|device| self.rungs[device].clone()).collect();
     }
 
+    /// Whether weights can stay where they are, in a mapping or the caller's memory.
+    pub fn all_in_view(&self) -> bool {
+        self.readers.iter().all(|reader| reader.view.is_some())
+    }
+
     pub(super) fn demote(&mut self, device: usize, rung: Rung, reason: impl ToString) {
         self.rungs[device] = (rung, reason.to_string());
     }

@@ -3,37 +3,42 @@
 use super::Weights;
 use crate::{
     Error, Result,
-    arch::Network,
-    backend::{Backend, Transfer},
+    backend::{Shard, Transfer},
+    plan::Share,
     source::Part,
     units::MIB,
 };
 
 const PIECE: usize = 8 * MIB;
 
-pub(crate) fn verify(network: &Network, parts: &[Part], backend: &dyn Backend, weights: &Weights) -> Result<()> {
-    let echo = backend.allocate_host(PIECE.min(backend.capabilities().max_buffer))?;
-    let mut expected = vec![0; echo.len()];
-    for (&id, shards) in weights {
-        let origin = &network.origins[&id];
-        let mut offset = origin.runs[0].offset;
-        for shard in shards {
-            for start in (0..shard.buffer.len()).step_by(echo.len()) {
-                let len = echo.len().min(shard.buffer.len() - start);
-                let mut copy = backend.copy(&[Transfer::new(shard.buffer.slice(start, len)?, &echo)?])?;
-                parts[origin.runs[0].part].read_exact_at(offset, &mut expected[..len])?;
-                copy.wait()?;
-                if echo.host()?.read()?[..len] != expected[..len] {
+pub(crate) fn verify(share: &Share, weights: &Weights, parts: &[Part]) -> Result<()> {
+    let (backend, all) = (share.backend(), || share.on_device.iter().chain(&share.on_host));
+    let longest_row = all().map(|weight| weight.row_bytes()).max().unwrap_or(0);
+    let echo = backend.allocate_host(PIECE.max(longest_row).min(backend.capabilities().max_buffer))?;
+    let mut expected = Vec::new();
+    for &weight in all() {
+        let (origin, row_bytes) = (share.network.origin(weight), weight.row_bytes());
+        let step = echo.len() / row_bytes;
+        for Shard { rows, buffer } in &weights[&weight.id] {
+            for run in rows.clone().step_by(step).flat_map(|row| origin.runs_in(row..rows.end.min(row + step))) {
+                let mut held = buffer.slice((run.rows.start - rows.start) * row_bytes, run.rows.len() * row_bytes)?;
+                if held.is_pinned() {
+                    backend.copy(&[Transfer::new(held.clone(), &echo)?])?.wait()?;
+                    held = echo.slice(0, held.len())?;
+                }
+                expected.resize((run.rows.len() - 1) * origin.stride + row_bytes, 0);
+                parts[run.part].read_exact_at(run.offset, &mut expected)?;
+                if held.host()?.read()?.chunks(row_bytes).ne(expected.chunks(origin.stride).map(|it| &it[..row_bytes]))
+                {
                     return Err(Error::Driver {
                         device: backend.capabilities().name.clone(),
                         action: "loading".into(),
                         reason: format!(
                             "it holds other bytes for tensor {:?} than {}",
-                            origin.name, parts[origin.runs[0].part].name
+                            origin.name, parts[run.part].name
                         ),
                     });
                 }
-                offset += len;
             }
         }
     }

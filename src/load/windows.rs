@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    HostRegion, Result,
-    backend::{Backend, Shard, import_confirmed},
+    Error, HostRegion, Result,
+    backend::{Backend, Buffer, Shard, import_confirmed},
     graph::Weight,
     plan::cut_rows,
     units::MIB,
@@ -12,6 +12,8 @@ use crate::{
 
 /// Weights closer than this share a window. Neighbours share pages, so they must.
 const LARGEST_GAP: usize = 16 * MIB;
+/// A window that is refused is tried again in halves, down to about this size.
+const SMALLEST_RETRY: usize = 4 * MIB;
 
 /// Rows of a weight that start at `offset` in a region.
 #[derive(Clone)]
@@ -49,9 +51,12 @@ pub(super) struct Imported {
     pub shards: Vec<(Weight, Shard)>,
     /// Rows that straddle two windows, or lie in a part of a page at either end of the region.
     pub left_over: Vec<Span>,
+    /// Why some of the shards are not pinned.
+    pub refusal: Option<Error>,
 }
 
-/// No window crosses a multiple of `chunk` bytes from the region's first aligned address.
+/// No window crosses a multiple of `chunk` bytes from the region's first aligned address. Once the
+/// device refuses, the remaining rows stay in the region unpinned. It is an error if it takes none.
 pub(super) fn import(
     backend: &dyn Backend,
     region: &HostRegion,
@@ -59,13 +64,28 @@ pub(super) fn import(
     alignment: usize,
     chunk: usize,
 ) -> Result<Imported> {
-    let windows = windows(spans, region.aligned_interior(alignment), alignment, chunk);
-    let buffers = windows.iter().map(|window| import_confirmed(backend, &region.slice(window.start, window.len())?));
-    let buffers = buffers.collect::<Result<Vec<_>>>()?;
-    let mut imported = Imported::default();
+    let mut untried = windows(spans, region.aligned_interior(alignment), alignment, chunk);
+    untried.reverse();
+    let (mut accepted, mut imported) = (Vec::new(), Imported::default());
+    while let Some(window) = untried.pop() {
+        match import_confirmed(backend, &region.slice(window.start, window.len())?) {
+            Ok(buffer) => accepted.push((window, buffer)),
+            Err(Error::ImportRefused { .. }) if window.len() >= 2 * SMALLEST_RETRY => {
+                let middle = window.start + window.len() / 2 / alignment * alignment;
+                untried.extend([middle..window.end, window.start..middle]);
+            }
+            Err(error) if accepted.is_empty() => return Err(error),
+            Err(error) => {
+                let rest = window.start..region.len();
+                accepted.push((rest.clone(), Buffer::unpinned(region.slice(rest.start, rest.len())?)));
+                imported.refusal = Some(error);
+                break;
+            }
+        }
+    }
     for span in spans {
         let mut next = span.rows.start;
-        for (window, buffer) in windows.iter().zip(&buffers) {
+        for (window, buffer) in &accepted {
             let rows = span.rows_in(window);
             if rows.is_empty() {
                 continue;

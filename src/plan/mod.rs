@@ -1,20 +1,27 @@
-//! Decides what goes where. A pure function of tensor sizes, device budgets and options.
+//! Decides what goes where, from tensor sizes, device budgets and speeds, and options.
 
 mod fit;
+mod ledger;
 mod pack;
 mod report;
+mod slice;
 mod split;
+mod strategy;
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
-pub(crate) use fit::place;
 pub(crate) use pack::{Packing, cut_rows, padded_bytes};
 pub use report::{DevicePlan, Plan, Rung};
+pub(crate) use strategy::{SPEED_KEY, place, split_key};
 
 use crate::{
-    backend::{Backend, CacheType},
-    graph::Weight,
+    arch::Network,
+    backend::{BUFFER_ALIGNMENT, Backend, CacheType},
+    graph::{Experts, Graph, Heads, Value, Weight},
 };
+
+/// Values that can wait in a device's memory between the parts of a step that reads host weights.
+pub(crate) const PORTS: usize = 4;
 
 /// A device, and how much of its memory the model may use.
 #[derive(Clone)]
@@ -27,7 +34,7 @@ pub(crate) struct Room {
 #[derive(Clone, Copy)]
 pub(crate) struct HostRoom {
     pub budget: usize,
-    /// Whether the budget is only what is free, which weights that are used in place may exceed.
+    /// Whether the budget is only what is free, which weights that can stay in their mapping may exceed.
     pub waived: bool,
 }
 
@@ -35,6 +42,10 @@ pub(crate) struct Placement {
     pub sizes: Sizes,
     /// The devices that have work, in the order that a step visits them.
     pub shares: Vec<Share>,
+    /// In a tensor split, the values of which each device computes a part. Otherwise none.
+    pub joints: Vec<Value>,
+    /// Why it is split this way.
+    pub reason: String,
 }
 
 /// What a session is sized for.
@@ -47,11 +58,20 @@ pub(crate) struct Sizes {
     pub cache_type: CacheType,
 }
 
+impl Sizes {
+    /// Bytes of one layer's keys, and of its values.
+    pub fn cache_bytes(&self, heads: Heads) -> usize {
+        heads.cache_rows(self.context, self.batch) * self.cache_type.row_bytes(heads.cache_width())
+    }
+}
+
 /// One device's part of the model.
 pub(crate) struct Share {
     /// Its place among the devices that were offered.
     pub device: usize,
     pub room: Room,
+    /// The whole model or, in a tensor split, this device's slice of it.
+    pub network: Arc<Network>,
     pub sections: Range<usize>,
     pub on_device: Vec<Weight>,
     pub on_host: Vec<Weight>,
@@ -60,6 +80,32 @@ pub(crate) struct Share {
     pub scratch_bytes: usize,
     /// Rows that the last layer leaves for the output head.
     pub hidden_bytes: usize,
+    pub offload: OffloadSizes,
+}
+
+/// The device memory that serves weights in host memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OffloadSizes {
+    /// Each of the two buffers that they stream through.
+    pub stream_bytes: usize,
+    /// Each of the [`PORTS`].
+    pub port_bytes: usize,
+    /// What the scratch grows by, since the graph is cut.
+    pub extra_scratch: usize,
+    /// Experts that are cached for each layer, and the bytes of them all.
+    pub cached_experts: usize,
+    pub expert_cache_bytes: usize,
+}
+
+impl OffloadSizes {
+    fn workspace_bytes(&self) -> usize {
+        2 * self.stream_bytes + PORTS * self.port_bytes + self.extra_scratch
+    }
+}
+
+/// What `count` of these experts take, with each stack aligned.
+pub(crate) fn slot_bytes(experts: &Experts, count: usize) -> usize {
+    experts.resized(0, count).stacks().iter().map(|stack| stack.bytes().next_multiple_of(BUFFER_ALIGNMENT)).sum()
 }
 
 impl Share {
@@ -67,21 +113,34 @@ impl Share {
         &*self.room.backend
     }
 
-    /// Everything but the weights.
-    fn state_bytes(&self) -> usize {
-        let slack = self.backend().capabilities().allocator_slack;
-        self.cache_bytes.saturating_add(self.scratch_bytes + self.hidden_bytes + slack)
+    pub fn is_unified(&self) -> bool {
+        self.backend().capabilities().unified_memory
     }
 
-    fn device_bytes(&self) -> usize {
-        self.state_bytes().saturating_add(self.weight_bytes)
+    pub fn graph(&self) -> Graph {
+        self.network.piece(self.sections.clone())
+    }
+
+    pub fn hosts(&self, weight: Weight) -> bool {
+        self.on_host.binary_search(&weight).is_ok()
+    }
+
+    /// Activations and workspaces.
+    fn workspace_bytes(&self) -> usize {
+        self.scratch_bytes + self.hidden_bytes + self.offload.workspace_bytes()
+    }
+
+    pub fn device_bytes(&self) -> usize {
+        let slack = self.backend().capabilities().allocator_slack;
+        let parts = [self.weight_bytes, self.cache_bytes, self.offload.expert_cache_bytes, self.workspace_bytes()];
+        parts.into_iter().fold(slack, usize::saturating_add)
     }
 }
 
 impl Placement {
     /// Each weight counts once, however many devices read it.
     pub fn host_bytes(&self) -> usize {
-        let weights: std::collections::BTreeSet<_> = self.shares.iter().flat_map(|share| &share.on_host).collect();
+        let weights: BTreeSet<_> = self.shares.iter().flat_map(|share| &share.on_host).collect();
         weights.into_iter().map(Weight::bytes).sum()
     }
 }

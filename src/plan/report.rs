@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use serde::Serialize;
 
 use super::Placement;
-use crate::{LoadMode, arch::Network, graph::Weight};
+use crate::{HostCompute, LoadMode, SplitMode, arch::Network, graph::Weight};
 
 /// Where a model goes, and what it takes there with one session.
 #[derive(Clone, Debug, Serialize)]
@@ -21,6 +21,12 @@ pub struct Plan {
     pub mode: LoadMode,
     /// Weights that stay in host memory, each counted once.
     pub host_bytes: usize,
+    /// How the model is divided among the devices. Never `Auto`.
+    pub split_mode: SplitMode,
+    /// Why it is divided so.
+    pub split_reason: String,
+    /// How often the devices exchange activations for one token.
+    pub exchanges: usize,
     /// The devices that have work, in the order that a step visits them.
     pub devices: Vec<DevicePlan>,
 }
@@ -33,7 +39,7 @@ pub struct DevicePlan {
     pub device: usize,
     /// Its name.
     pub name: String,
-    /// The layers that it computes.
+    /// The layers that it computes, or has a part of.
     pub layers: Range<usize>,
     /// Weights in its own memory.
     pub weight_bytes: usize,
@@ -41,13 +47,19 @@ pub struct DevicePlan {
     pub cache_bytes: usize,
     /// Activations and workspaces.
     pub scratch_bytes: usize,
-    /// The three above, and the allocator's slack.
+    /// Recently used experts, of those in host memory.
+    pub expert_cache_bytes: usize,
+    /// The four above, and the allocator's slack.
     pub total_bytes: usize,
     /// What the total may not exceed.
     pub budget_bytes: usize,
     /// Weights that it reads in host memory.
     pub host_weight_bytes: usize,
-    /// Whether that is as fast as its own memory.
+    /// How much of that it reaches without a copy by the processor. Known once the model is loaded.
+    pub pinned_bytes: Option<usize>,
+    /// What computes with those weights in decoding. Not `Auto` once the model is loaded.
+    pub host_compute: HostCompute,
+    /// Whether host memory is as fast as its own memory.
     pub unified_memory: bool,
     /// How it reaches host memory.
     pub rung: Rung,
@@ -79,18 +91,27 @@ impl fmt::Display for Rung {
 }
 
 impl Plan {
-    pub(crate) fn new(network: &Network, placement: &Placement, mode: LoadMode, rungs: Vec<(Rung, String)>) -> Self {
+    pub(crate) fn new(
+        network: &Network,
+        placement: &Placement,
+        mode: LoadMode,
+        rungs: Vec<(Rung, String)>,
+        host_compute: HostCompute,
+    ) -> Self {
         let devices = placement.shares.iter().zip(rungs).map(|(share, (rung, reason))| DevicePlan {
             device: share.device,
             name: share.backend().capabilities().name.clone(),
             layers: share.sections.start.saturating_sub(1)..(share.sections.end - 1).min(network.layers()),
             weight_bytes: share.weight_bytes,
             cache_bytes: share.cache_bytes,
-            scratch_bytes: share.scratch_bytes + share.hidden_bytes,
+            scratch_bytes: share.workspace_bytes(),
+            expert_cache_bytes: share.offload.expert_cache_bytes,
             total_bytes: share.device_bytes(),
             budget_bytes: share.room.budget,
             host_weight_bytes: share.on_host.iter().map(Weight::bytes).sum(),
-            unified_memory: share.backend().capabilities().unified_memory,
+            pinned_bytes: None,
+            host_compute,
+            unified_memory: share.is_unified(),
             rung,
             reason,
         });
@@ -100,6 +121,9 @@ impl Plan {
             batch: placement.sizes.batch,
             mode,
             host_bytes: placement.host_bytes(),
+            split_mode: if placement.joints.is_empty() { SplitMode::Layer } else { SplitMode::Tensor },
+            split_reason: placement.reason.clone(),
+            exchanges: placement.joints.len().max(placement.shares.len() - 1),
             devices: devices.collect(),
         }
     }

@@ -14,37 +14,77 @@ pub(super) fn by_shares(count: usize, shares: &[f64]) -> Vec<Range<usize>> {
     shares.iter().map(run).collect()
 }
 
-/// Runs of `count` items that fill the fullest bin as little as possible, relative to its capacity.
-/// `bytes` is what a run takes in a bin.
-///
-/// If any bin is `elastic`, the others fill up to their capacity, and it takes only what is left.
-pub(super) fn by_capacity(
-    count: usize,
-    capacities: &[usize],
-    elastic: &[bool],
-    bytes: impl Fn(usize, Range<usize>) -> usize,
-) -> Vec<Range<usize>> {
-    let fill = |level: f64| -> Vec<Range<usize>> {
-        let mut start = 0;
-        let run = |(bin, &capacity): (usize, &usize)| {
-            let level = if elastic.contains(&true) && !elastic[bin] { 1.0 } else { level };
-            let ends = Vec::from_iter(start + 1..=count);
-            let end = start + ends.partition_point(|&end| bytes(bin, start..end) as f64 <= level * capacity as f64);
-            std::mem::replace(&mut start, end)..end
-        };
-        capacities.iter().enumerate().map(run).collect()
+/// Divides one thing after another by the same shares. What rounding denies a share in one, it gets
+/// in a later one.
+pub(super) struct Dealer {
+    shares: Vec<f64>,
+    owed: Vec<f64>,
+}
+
+impl Dealer {
+    pub fn new(shares: &[f64]) -> Self {
+        let total: f64 = shares.iter().sum();
+        Self { shares: shares.iter().map(|share| share / total).collect(), owed: vec![0.0; shares.len()] }
+    }
+
+    /// Runs of `count` items, cut at multiples of `grain`.
+    pub fn deal(&mut self, count: usize, grain: usize) -> Vec<Range<usize>> {
+        let grains = count.div_ceil(grain);
+        self.owed.iter_mut().zip(&self.shares).for_each(|(owed, share)| *owed += share * grains as f64);
+        let runs = by_shares(grains, &Vec::from_iter(self.owed.iter().map(|owed| owed.max(0.0))));
+        self.owed.iter_mut().zip(&runs).for_each(|(owed, run)| *owed -= run.len() as f64);
+        runs.into_iter().map(|run| count.min(run.start * grain)..count.min(run.end * grain)).collect()
+    }
+}
+
+pub(super) struct Bin {
+    pub capacity: f64,
+    pub speed: f64,
+    /// If any bin is elastic, the others fill up to their capacity, and it takes only what is left.
+    pub elastic: bool,
+}
+
+/// What each bin may hold at the lowest level that is `enough`. As the level rises, bins fill by their
+/// speeds until they are full, and once all are, they overflow by their capacities.
+fn limits(bins: &[Bin], enough: impl Fn(&[f64]) -> bool) -> Vec<f64> {
+    let all_full = bins.iter().map(|bin| bin.capacity / bin.speed).fold(f64::MIN_POSITIVE, f64::max);
+    let any_elastic = bins.iter().any(|bin| bin.elastic);
+    let at = |level: f64| {
+        Vec::from_iter(bins.iter().map(|bin| match (any_elastic, bin.elastic) {
+            (true, false) => bin.capacity,
+            _ => (level * all_full * bin.speed).min(bin.capacity).max(level * bin.capacity),
+        }))
     };
     // A search by exponent, since a model may be any fraction or multiple of the capacity.
     let (mut low, mut high) = (-64.0, 64.0);
     for _ in 0..32 {
         let middle: f64 = (low + high) / 2.0;
-        if fill(middle.exp2()).last().is_some_and(|run| run.end == count) {
-            high = middle;
-        } else {
-            low = middle;
-        }
+        *if enough(&at(middle.exp2())) { &mut high } else { &mut low } = middle;
     }
-    let mut runs = fill(high.exp2());
+    at(high.exp2())
+}
+
+/// Each bin's part of a whole of size one.
+pub(super) fn fractions(bins: &[Bin]) -> Vec<f64> {
+    limits(bins, |limits| limits.iter().sum::<f64>() >= 1.0)
+}
+
+/// Each bin's run of `count` items. `bytes` is what a run takes in a bin.
+pub(super) fn by_capacity(
+    count: usize,
+    bins: &[Bin],
+    bytes: impl Fn(usize, Range<usize>) -> usize,
+) -> Vec<Range<usize>> {
+    let fill = |limits: &[f64]| -> Vec<Range<usize>> {
+        let mut start = 0;
+        let run = |(bin, &limit): (usize, &f64)| {
+            let ends = Vec::from_iter(start + 1..=count);
+            let end = start + ends.partition_point(|&end| bytes(bin, start..end) as f64 <= limit);
+            std::mem::replace(&mut start, end)..end
+        };
+        limits.iter().enumerate().map(run).collect()
+    };
+    let mut runs = fill(&limits(bins, |limits| fill(limits).last().is_some_and(|run| run.end == count)));
     // Bins of no capacity take nothing at any level.
     runs.last_mut().into_iter().for_each(|run| run.end = count);
     runs
@@ -65,9 +105,26 @@ mod tests {
     fn a_tight_fit_is_found_where_proportions_would_miss_it() {
         let sizes = [50, 10, 10, 10, 10, 10];
         let bytes = |_, run: Range<usize>| sizes[run].iter().sum();
-        assert_eq!(by_capacity(6, &[50, 50], &[false; 2], bytes), [0..1, 1..6]);
-        assert_eq!(by_capacity(6, &[8, 2], &[false; 2], bytes), [0..4, 4..6]);
-        assert_eq!(by_capacity(6, &[0, 0], &[false; 2], bytes), [0..0, 0..6]);
-        assert_eq!(by_capacity(6, &[1000, 35], &[true, false], bytes), [0..3, 3..6]);
+        let bins = |capacities: [f64; 2]| capacities.map(|capacity| Bin { capacity, speed: capacity, elastic: false });
+        assert_eq!(by_capacity(6, &bins([50.0, 50.0]), bytes), [0..1, 1..6]);
+        assert_eq!(by_capacity(6, &bins([8.0, 2.0]), bytes), [0..4, 4..6]);
+        assert_eq!(by_capacity(6, &bins([0.0, 0.0]), bytes), [0..0, 0..6]);
+        let [large, small] = bins([1000.0, 35.0]);
+        assert_eq!(by_capacity(6, &[Bin { elastic: true, ..large }, small], bytes), [0..3, 3..6]);
+    }
+
+    #[test]
+    fn shares_follow_speed_as_far_as_memory_allows() {
+        for (capacities, expected) in [([100.0, 100.0], 30), ([25.0, 100.0], 25), ([5.0, 15.0], 10)] {
+            let bins = [0, 1].map(|i| Bin { capacity: capacities[i], speed: [3.0, 1.0][i], elastic: false });
+            assert_eq!(by_capacity(40, &bins, |_, run| run.len()), [0..expected, expected..40]);
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_divided_evenly_is_made_up_for_later() {
+        let mut dealer = Dealer::new(&[1.0, 1.0]);
+        assert_eq!([dealer.deal(24, 8), dealer.deal(24, 8)], [[0..16, 16..24], [0..8, 8..24]]);
+        assert_eq!([dealer.deal(5, 8), dealer.deal(5, 8)], [[0..5, 5..5], [0..0, 0..5]]);
     }
 }

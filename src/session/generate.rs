@@ -66,11 +66,12 @@ impl<'a> Generation<'a> {
         if self.tokens.len() == self.max_tokens {
             return Ok(self.stop(StopReason::TokenLimit));
         }
+        self.session.canceller.check()?;
         if let Some(&last) = self.tokens.last() {
             if self.session.tokens.len() == self.session.context() {
                 return Ok(self.stop(StopReason::ContextFull));
             }
-            self.session.feed(&[last])?;
+            self.session.append(&[last], None)?;
         }
         let token = self.session.sample(&mut self.sampler)?;
         let tokenizer = self.session.model.tokenizer()?;

@@ -1,29 +1,41 @@
 //! One sequence of tokens: its KV cache, its steps across the devices, and sampling.
 
+mod cancel;
+mod chain;
 mod generate;
+mod head;
+mod lane;
+mod mesh;
+mod rendezvous;
 mod runner;
 mod sampler;
 mod stage;
 
+pub use cancel::Canceller;
 pub use generate::{GenerateOptions, Generation, StopReason};
 pub(crate) use runner::{Engine, Runner};
+use runner::{Fed, Listener};
 pub use sampler::{Sampler, Sampling};
 
-use crate::{Error, Model, Result, backend::check_tokens, error::require, graph::MAX_TOP_K};
+use crate::{Error, Model, Result, Traffic, backend::check_tokens, error::require, graph::MAX_TOP_K};
 
 /// One sequence of tokens, with its KV cache. Made by [`Model::session`].
 pub struct Session {
     runner: Runner,
     model: Model,
     tokens: Vec<u32>,
-    /// The last token's row in the last batch, unless a rewind or an error has come since.
+    /// How many positions the caches may have stored, rewound ones included.
+    written: usize,
+    /// The last token's row in the last step, unless a rewind or an error has come since.
     last_row: Option<usize>,
     logits: Vec<f32>,
+    canceller: Canceller,
 }
 
 impl Session {
     pub(crate) fn new(model: Model, runner: Runner) -> Self {
-        Self { runner, model, tokens: Vec::new(), last_row: None, logits: Vec::new() }
+        let (tokens, written, last_row, logits) = Default::default();
+        Self { runner, model, tokens, written, last_row, logits, canceller: Canceller::new() }
     }
 
     /// The tokens so far.
@@ -38,29 +50,19 @@ impl Session {
 
     /// Appends tokens. After an error, the session holds those of them that were finished.
     pub fn feed(&mut self, tokens: &[u32]) -> Result<()> {
-        self.admit(tokens)?;
-        tokens.chunks(self.runner.sizes.batch).try_for_each(|batch| self.step(batch))
+        self.canceller.reset();
+        self.append(tokens, None)
     }
 
     /// Appends tokens, and passes the logits at each of them to `each`, in order.
     pub fn feed_with_logits(&mut self, tokens: &[u32], mut each: impl FnMut(&[f32])) -> Result<()> {
-        self.admit(tokens)?;
-        let sizes = self.runner.sizes;
-        for batch in tokens.chunks(sizes.batch) {
-            self.step(batch)?;
-            for first in (0..batch.len()).step_by(sizes.logit_rows) {
-                self.run_head(first..batch.len().min(first + sizes.logit_rows), None)?;
-                self.logits.chunks(self.runner.vocabulary).for_each(&mut each);
-            }
-        }
-        Ok(())
+        self.canceller.reset();
+        self.append(tokens, Some(&mut each))
     }
 
     /// The logits of the token that follows those so far.
     pub fn logits(&mut self) -> Result<&[f32]> {
-        let row = self.last_row()?;
-        self.run_head(row..row + 1, None)?;
-        Ok(&self.logits)
+        self.run_head(None).map(|()| &self.logits[..])
     }
 
     /// Draws the token that follows those so far. It is not appended.
@@ -69,17 +71,24 @@ impl Session {
         let Some(count) = sampler.candidates().filter(|&count| count <= MAX_TOP_K) else {
             return sampler.sample(self.logits()?);
         };
-        let row = self.last_row()?;
-        self.run_head(row..row + 1, Some(count.min(self.runner.vocabulary)))?;
+        self.run_head(Some(count))?;
         Ok(sampler.draw(self.logits.chunks(2).map(|pair| (pair[1] as u32, pair[0]))))
     }
 
     /// Forgets all but the first `len` tokens.
+    ///
+    /// Layers with a sliding window keep little more than that window. If they have lost what comes
+    /// before `len`, the next step computes those tokens again.
     pub fn rewind(&mut self, len: usize) {
         if len < self.tokens.len() {
             self.tokens.truncate(len);
             self.last_row = None;
         }
+    }
+
+    /// Forgets all tokens.
+    pub fn clear(&mut self) {
+        self.rewind(0);
     }
 
     /// Continues `prompt`, which is the whole text so far. As much of it as the session already
@@ -88,37 +97,46 @@ impl Session {
         Generation::start(self, prompt, options)
     }
 
-    fn admit(&self, tokens: &[u32]) -> Result<()> {
+    /// What another thread can stop this session's work with.
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// What it has moved to its devices so far, of weights that are in host memory.
+    pub fn traffic(&self) -> Traffic {
+        self.runner.traffic()
+    }
+
+    fn append(&mut self, tokens: &[u32], listener: Option<Listener<'_>>) -> Result<()> {
         let (needed, context) = (self.tokens.len() + tokens.len(), self.context());
         if needed > context {
             return Err(Error::ContextFull { needed, context });
         }
-        check_tokens(tokens, self.runner.vocabulary)
-    }
-
-    fn step(&mut self, batch: &[u32]) -> Result<()> {
-        self.last_row = None;
-        self.runner.step(self.tokens.len(), batch)?;
-        self.tokens.extend(batch);
-        self.last_row = Some(batch.len() - 1);
-        Ok(())
-    }
-
-    fn last_row(&mut self) -> Result<usize> {
-        if let Some(row) = self.last_row {
-            return Ok(row);
+        check_tokens(tokens, self.runner.vocabulary)?;
+        if tokens.is_empty() {
+            return Ok(());
         }
-        require!(!self.tokens.is_empty(), "there are no logits before the first token; give a prompt");
-        let position = self.tokens.len() - 1;
-        self.runner.step(position, &self.tokens[position..])?;
-        Ok(*self.last_row.insert(0))
+        if !self.runner.can_resume(self.tokens.len(), self.written) {
+            let earlier = std::mem::take(&mut self.tokens);
+            self.written = 0;
+            self.append(&earlier, None)?;
+        }
+        let mut fed = Fed::default();
+        let outcome = self.runner.feed(self.tokens.len(), tokens, &self.canceller, listener, &mut fed);
+        self.tokens.extend(&tokens[..fed.tokens]);
+        self.written = self.written.max(needed);
+        self.last_row = outcome.is_ok().then(|| fed.last_step - 1);
+        outcome
     }
 
-    fn run_head(&mut self, rows: std::ops::Range<usize>, top_k: Option<usize>) -> Result<()> {
-        let bytes = self.runner.head(rows, top_k)?;
-        self.logits.clear();
-        self.logits.extend(bytes.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)));
-        check_finite(&self.logits)
+    fn run_head(&mut self, top_k: Option<usize>) -> Result<()> {
+        require!(!self.tokens.is_empty(), "there are no logits before the first token; give a prompt");
+        if self.last_row.is_none() {
+            let last = self.tokens.split_off(self.tokens.len() - 1);
+            self.feed(&last)?;
+        }
+        let row = self.last_row.unwrap_or(0);
+        self.runner.head(row..row + 1, top_k, &mut self.logits)
     }
 }
 

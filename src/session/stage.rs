@@ -4,35 +4,47 @@ use std::sync::Arc;
 
 use crate::{
     Result,
-    backend::{Backend, Bindings, Program},
+    backend::{Bindings, Program},
     graph::Graph,
+    offload::Offload,
 };
 
 /// Prompts come in many lengths, so only the most recent programs are kept.
 const KEPT_PROGRAMS: usize = 8;
 
 /// What tells one program of a stage from another.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Shape {
     pub tokens: usize,
     pub context: usize,
+    /// Which of the stage's bindings it uses.
+    pub side: usize,
     /// The first row of the stage's input that is read.
     pub first_row: usize,
     /// Selects this many of the largest outputs, in place of all.
     pub top_k: Option<usize>,
 }
 
+impl Shape {
+    /// Decoding has one program for all positions. A prompt's is compiled for about its own depth,
+    /// from which the backend judges how long it will run.
+    pub fn of_step(position: usize, tokens: usize, context: usize) -> Self {
+        let reach = if tokens == 1 { usize::MAX } else { (position + tokens).next_power_of_two().max(1024) };
+        Self { tokens, context: reach.min(context), ..Self::default() }
+    }
+}
+
 pub(super) struct Stage {
-    backend: Arc<dyn Backend>,
-    graph: Graph,
-    bindings: Bindings,
     /// The most recently used is last.
     programs: Vec<(Shape, Box<dyn Program>)>,
+    device: Arc<Offload>,
+    pub graph: Graph,
+    sides: Vec<Bindings>,
 }
 
 impl Stage {
-    pub fn new(backend: Arc<dyn Backend>, graph: Graph, bindings: Bindings) -> Self {
-        Self { backend, graph, bindings, programs: Vec::new() }
+    pub fn new(device: &Arc<Offload>, graph: Graph, sides: Vec<Bindings>) -> Self {
+        Self { device: device.clone(), graph, sides, programs: Vec::new() }
     }
 
     pub fn program(&mut self, shape: Shape) -> Result<&mut dyn Program> {
@@ -55,17 +67,13 @@ impl Stage {
     }
 
     fn compile(&self, shape: Shape) -> Result<Box<dyn Program>> {
-        let skipped = 4 * shape.first_row * self.graph.input_widths().sum::<usize>();
-        let inputs = self
-            .bindings
-            .inputs
-            .iter()
-            .map(|input| input.slice(skipped, input.len() - skipped))
-            .collect::<Result<_>>()?;
-        let bindings = Bindings { tokens: shape.tokens, context: shape.context, inputs, ..self.bindings.clone() };
+        let mut bindings = Bindings { tokens: shape.tokens, context: shape.context, ..self.sides[shape.side].clone() };
+        for (input, width) in bindings.inputs.iter_mut().zip(self.graph.input_widths()) {
+            *input = input.slice(4 * shape.first_row * width, 4 * shape.tokens * width)?;
+        }
         match shape.top_k {
-            Some(count) => self.backend.compile(&self.graph.then_top_k(count), &bindings),
-            None => self.backend.compile(&self.graph, &bindings),
+            Some(count) => self.device.compile(&self.graph.then_top_k(count), &bindings),
+            None => self.device.compile(&self.graph, &bindings),
         }
     }
 }

@@ -3,14 +3,20 @@
 
 use std::{
     ops::Range,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::{Duration, Instant},
 };
 
 use ash::vk;
 
 use super::device::{Device, Queue};
-use crate::{Result, backend::Transfer};
+use crate::{Result, backend::Transfer, threads};
+
+/// The threads that wait for a device, in the whole process.
+static WAITING: AtomicUsize = AtomicUsize::new(0);
 
 /// Command buffers for one queue. Dropping them waits for their work, so an owner declares them
 /// before whatever that work uses.
@@ -101,9 +107,13 @@ impl Commands {
         }
     }
 
-    /// Sleeps until `span` starts, and polls until it ends, or until the work is done. A thread that
-    /// sleeps through the end wakes tens of microseconds late.
-    pub fn poll(&self, span: Range<Instant>) {
+    /// Like `wait`, but it polls during `span` if there are cores to spare. A thread that sleeps
+    /// through the end wakes tens of microseconds late.
+    pub fn wait_polling(&mut self, span: Range<Instant>) -> Result<bool> {
+        if !self.in_flight {
+            return Ok(false);
+        }
+        WAITING.fetch_add(1, Ordering::Relaxed);
         let unfinished = |timeout: Duration| {
             // SAFETY: the fence was submitted. `wait` reports any error.
             unsafe {
@@ -111,11 +121,17 @@ impl Commands {
                     == Err(vk::Result::TIMEOUT)
             }
         };
-        if self.in_flight && unfinished(span.start.saturating_duration_since(Instant::now())) {
-            while Instant::now() < span.end && unfinished(Duration::ZERO) {
+        if unfinished(span.start.saturating_duration_since(Instant::now())) {
+            while Instant::now() < span.end
+                && threads::may_spin(WAITING.load(Ordering::Relaxed))
+                && unfinished(Duration::ZERO)
+            {
                 std::thread::yield_now();
             }
         }
+        let waited = self.wait();
+        WAITING.fetch_sub(1, Ordering::Relaxed);
+        waited
     }
 
     /// Returns whether there was anything to wait for.

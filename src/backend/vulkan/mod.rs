@@ -207,14 +207,8 @@ impl Backend for VulkanBackend {
         self.device.physical.host_budget()
     }
 
-    fn speed(&self) -> Option<f64> {
-        const KEY: &str = "bytes read a second";
-        self.recall(KEY).or_else(|| {
-            let measured = self.ceilings().ok()?.read_bytes_per_second;
-            // Without a cache it is only measured again.
-            let _ = self.remember(KEY, measured);
-            Some(measured)
-        })
+    fn measure_speed(&self) -> Option<f64> {
+        Some(self.ceilings().ok()?.read_bytes_per_second)
     }
 
     fn remember(&self, key: &str, value: f64) -> Result<()> {

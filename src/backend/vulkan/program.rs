@@ -110,9 +110,8 @@ impl Recording {
 
     pub fn wait(&mut self) -> Result<()> {
         let expected = |time| self.submitted + time;
-        self.commands
-            .poll(expected(self.last_run.saturating_sub(self.polling))..expected(self.last_run + self.polling));
-        if self.commands.wait()? {
+        let span = expected(self.last_run.saturating_sub(self.polling))..expected(self.last_run + self.polling);
+        if self.commands.wait_polling(span)? {
             self.last_run = self.submitted.elapsed();
             self.pace.observe(self.costs.iter().sum(), self.last_run);
             self.timestamps.iter().try_for_each(Timestamps::collect)?;

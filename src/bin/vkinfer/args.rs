@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use vkinfer::{
-    Devices, Error, LoadMode, LoadOptions, Model, ModelFile, Size, Source,
+    Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, Pin, Size, Source, SplitMode,
     backend::{
         CacheType,
         vulkan::{self, VulkanBackend, VulkanOptions},
@@ -102,6 +102,26 @@ enum ModeName {
     Direct,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum SplitName {
+    Layer,
+    Tensor,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PinName {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ComputeName {
+    Auto,
+    Gpu,
+    Cpu,
+}
+
 #[derive(clap::Args, Clone)]
 pub struct ModelArgs {
     #[command(flatten)]
@@ -111,10 +131,14 @@ pub struct ModelArgs {
     /// [default: vulkan, or cpu with a warning if there is no GPU]
     #[arg(long, help_heading = "Devices")]
     backend: Option<BackendName>,
-    /// Each device's share of the layers, such as 1,2 [default: one card if it fits, else by free memory]
+    /// Give each device some layers, or a part of every layer [default: layer, unless `tune` found
+    /// tensor faster]
+    #[arg(long, value_name = "MODE", help_heading = "Placement")]
+    split_mode: Option<SplitName>,
+    /// Each device's share, such as 1,2 [default: one card if it fits, else by speed and memory]
     #[arg(long, value_delimiter = ',', value_name = "SHARES", value_parser = share, help_heading = "Placement")]
     pub tensor_split: Option<Vec<f32>>,
-    /// Layers whose weights go to VRAM; the GPUs read the others in RAM [default: as many as fit]
+    /// Layers whose weights go to VRAM; the others stay in RAM [default: as many as fit]
     #[arg(long, alias = "gpu-layers", value_name = "N", help_heading = "Placement")]
     n_gpu_layers: Option<usize>,
     /// Positions in the KV cache [default: as many as fit]
@@ -132,6 +156,21 @@ pub struct ModelArgs {
     /// The most RAM for weights [default: what is free]
     #[arg(long, value_name = "SIZE", help_heading = "Placement")]
     host_budget: Option<Size>,
+    /// Keep all experts in RAM
+    #[arg(long, help_heading = "Weights in RAM")]
+    cpu_moe: bool,
+    /// Keep the experts of the first N layers in RAM
+    #[arg(long, value_name = "N", conflicts_with = "cpu_moe", help_heading = "Weights in RAM")]
+    n_cpu_moe: Option<usize>,
+    /// VRAM on each device for recently used experts [default: what is left]
+    #[arg(long, value_name = "SIZE", help_heading = "Weights in RAM")]
+    expert_cache: Option<Size>,
+    /// Import them into the GPUs, so that copies need no staging
+    #[arg(long, value_name = "WHEN", default_value = "auto", help_heading = "Weights in RAM")]
+    pin: PinName,
+    /// What computes with them in decoding; auto measures
+    #[arg(long, value_name = "WHERE", default_value = "auto", help_heading = "Weights in RAM")]
+    host_compute: ComputeName,
     /// How files are read [default: auto]
     #[arg(long, value_name = "MODE", help_heading = "Loading")]
     load_mode: Option<ModeName>,
@@ -202,6 +241,23 @@ impl ModelArgs {
             options.gpu_layers = self.n_gpu_layers;
             options.vram_budget = self.vram_budget.iter().map(|size| size.0).collect();
             options.shared_host = !self.no_shared_host;
+            options.host_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe.unwrap_or(0) };
+            options.expert_cache = self.expert_cache.map(|size| size.0);
+            options.split_mode = match self.split_mode {
+                None => SplitMode::Auto,
+                Some(SplitName::Layer) => SplitMode::Layer,
+                Some(SplitName::Tensor) => SplitMode::Tensor,
+            };
+            options.pin = match self.pin {
+                PinName::Auto => Pin::Auto,
+                PinName::On => Pin::On,
+                PinName::Off => Pin::Off,
+            };
+            options.host_compute = match self.host_compute {
+                ComputeName::Auto => HostCompute::Auto,
+                ComputeName::Gpu => HostCompute::Gpu,
+                ComputeName::Cpu => HostCompute::Cpu,
+            };
         }
         // As in llama.cpp, zero asks for the default.
         options.context = self.ctx_size.filter(|&size| size > 0);
@@ -230,8 +286,9 @@ pub fn load(file: ModelFile, mut options: LoadOptions) -> Result<Model> {
             plan.trained_context
         );
     }
-    if options.gpu_layers.is_none() && plan.devices.iter().any(|it| it.host_weight_bytes > 0 && !it.unified_memory) {
-        terminal::note(format_args!("{} of weights do not fit in VRAM, and are read from RAM", Size(plan.host_bytes)));
+    let by_choice = options.gpu_layers.is_some() || options.host_expert_layers > 0;
+    if !by_choice && plan.devices.iter().any(|it| it.host_weight_bytes > 0 && !it.unified_memory) {
+        terminal::note(format_args!("{} of weights do not fit in VRAM, and stay in RAM", Size(plan.host_bytes)));
     }
     Ok(model)
 }

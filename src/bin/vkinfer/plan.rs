@@ -25,15 +25,23 @@ pub fn main(args: Args) -> Result<()> {
     }
     let info = file.info();
     out!("{}, {} layers, {} of weights", info.architecture, info.layers, Size(info.weight_bytes))?;
-    out!("context {} of {}, batch {}, load mode {}\n", plan.context, plan.trained_context, plan.batch, plan.mode)?;
+    out!("context {} of {}, batch {}, load mode {}", plan.context, plan.trained_context, plan.batch, plan.mode)?;
+    out!("split by {}, with {} exchanges a token: {}\n", plan.split_mode, plan.exchanges, plan.split_reason)?;
     let rows = plan.devices.iter().map(|it| {
-        let sizes =
-            [it.weight_bytes, it.cache_bytes, it.scratch_bytes, it.total_bytes, it.budget_bytes, it.host_weight_bytes];
+        let sizes = [
+            it.weight_bytes,
+            it.cache_bytes,
+            it.scratch_bytes,
+            it.expert_cache_bytes,
+            it.total_bytes,
+            it.budget_bytes,
+            it.host_weight_bytes,
+        ];
         let layers = format!("{}-{}", it.layers.start, it.layers.end - 1);
         [row![it.name, layers], sizes.map(|bytes| Size(bytes).to_string()).into(), row![it.rung]].concat()
     });
     terminal::table(
-        &["device", "layers", "weights", "KV cache", "scratch", "total", "budget", "in RAM", "import"],
+        &["device", "layers", "weights", "KV cache", "scratch", "expert cache", "total", "budget", "in RAM", "import"],
         rows,
     )?;
     out!("\n{} of weights stay in RAM", Size(plan.host_bytes))?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use vkinfer::{
-    ModelFile,
+    Devices, Error, LoadOptions, ModelFile, Source,
     backend::{
         Backend,
         vulkan::{self, Trial},
@@ -26,8 +26,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let file = ModelFile::open(args.model.source()?)?;
-    for gpu in vulkan::open(&args.devices.options())? {
+    let path = args.model.path()?;
+    let (file, gpus) = (ModelFile::open(&path)?, vulkan::open(&args.devices.options())?);
+    for gpu in &gpus {
         out!("{}", terminal::escape(&gpu.capabilities().name))?;
         let mut printed = Ok(());
         gpu.tune(&file, args.cache_type.into(), |trial| {
@@ -39,6 +40,16 @@ pub fn main(args: Args) -> Result<()> {
         match gpu.tuning_file() {
             Some(path) => terminal::note(format_args!("stored in {}", path.display())),
             None => tracing::warn!("nothing was stored, since there is no cache folder; set VKINFER_CACHE"),
+        }
+    }
+    if gpus.len() > 1 {
+        let mut options = LoadOptions::default();
+        options.devices = Devices::Open(gpus.into_iter().map(|gpu| gpu as _).collect());
+        (options.cache_type, options.context) = (args.cache_type.into(), Some(256));
+        match vkinfer::tune_split(|| Source::path(&path), &options) {
+            Ok(it) => out!("decode: {:.2} tokens/s split by layer, {:.2} by tensor", it.layer_tps, it.tensor_tps)?,
+            Err(error @ Error::DoesNotFit(_)) => tracing::warn!("the splits were not compared, since {error}"),
+            Err(error) => return Err(error.into()),
         }
     }
     Ok(())

@@ -1,0 +1,86 @@
+//! Decides how much of the weights in host memory a device should import.
+
+use std::time::{Duration, Instant};
+
+use super::Routes;
+use crate::{
+    Pin, Result,
+    backend::{Backend, Transfer},
+    graph::Weight,
+    host::os,
+    plan::{Placement, Rung, Share},
+    source::Bytes,
+};
+
+/// Some drivers walk every imported page at each submission. Pinning may add this much to one.
+const TOLERATED_DELAY: Duration = Duration::from_micros(300);
+
+pub(super) struct Pinning {
+    pin: Pin,
+    ram_left: usize,
+    exceeds_ram: bool,
+    /// The first reason for which something is not pinned.
+    pub shortfall: Option<String>,
+}
+
+impl Pinning {
+    pub fn new(pin: Pin, placement: &Placement) -> Self {
+        let ram_left = if placement.host_bytes() == 0 { 0 } else { os::available_memory() / 8 * 7 };
+        Self { pin, ram_left, exceeds_ram: placement.host_bytes() > ram_left, shortfall: None }
+    }
+
+    pub fn fall_short(&mut self, reason: impl ToString) {
+        self.shortfall.get_or_insert_with(|| reason.to_string());
+    }
+
+    /// The share's host weights: those to pin, and the others.
+    pub fn divide(&mut self, share: &Share, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
+        let in_memory = routes.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)));
+        let takes_ram = rung != Rung::InPlace || !(in_memory || share.is_unified());
+        let (mut allowed, reason) = match self.pin {
+            // A device that works on host memory has nothing to stage into.
+            _ if share.is_unified() && !takes_ram => (usize::MAX, ""),
+            Pin::Off if !share.is_unified() => return (Vec::new(), share.on_host.clone()),
+            Pin::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
+            Pin::Auto => (share.backend().free_host_memory(), "the driver's budget for host memory is spent"),
+            _ if takes_ram => (self.ram_left, "they are larger than the free RAM"),
+            _ => (usize::MAX, ""),
+        };
+        let fitting = share
+            .on_host
+            .iter()
+            .take_while(|weight| allowed.checked_sub(weight.bytes()).inspect(|&left| allowed = left).is_some());
+        let (pinned, others) = share.on_host.split_at(fitting.count());
+        self.ram_left = self.ram_left.saturating_sub(pinned.iter().map(Weight::bytes).sum());
+        if !others.is_empty() {
+            self.fall_short(reason);
+        }
+        (pinned.to_vec(), others.to_vec())
+    }
+
+    /// Runs `import`, and drops its result if that made the device's submissions much slower.
+    pub fn unless_costly<T>(&mut self, share: &Share, import: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        if self.pin != Pin::Auto || share.is_unified() {
+            return import().map(Some);
+        }
+        let before = submission_time(share.backend())?;
+        let imported = import()?;
+        let after = submission_time(share.backend())?;
+        if after > 2 * before + TOLERATED_DELAY {
+            let name = &share.backend().capabilities().name;
+            self.fall_short(format!("pinning slowed each submission to {name} from {before:.0?} to {after:.0?}"));
+            return Ok(None);
+        }
+        Ok(Some(imported))
+    }
+}
+
+fn submission_time(backend: &dyn Backend) -> Result<Duration> {
+    let buffer = backend.allocate_host(32)?;
+    let transfer = [Transfer::new(buffer.slice(0, 16)?, &buffer.slice(16, 16)?)?];
+    (0..8).try_fold(Duration::MAX, |best, _| {
+        let start = Instant::now();
+        backend.copy(&transfer)?.wait()?;
+        Ok(best.min(start.elapsed()))
+    })
+}

@@ -1,0 +1,136 @@
+//! The order of a load: plan, allocate, and then move the bytes while the kernels compile.
+
+use std::sync::Arc;
+
+use crate::{
+    Error, HostCompute, LoadOptions, Plan, Result, Rung,
+    arch::Network,
+    backend::{Backend, cpu::CpuBackend},
+    error::require,
+    host::os,
+    load::{self, Homes, Routes},
+    offload::faster_for_host_weights,
+    plan::{self, HostRoom, Placement, Room},
+    session::{Engine, Runner},
+    source::Part,
+    threads,
+};
+
+/// How often a load plans again: first with what the devices now report, and then each time with a
+/// fifth less on the one that refused memory.
+const REPLANS: usize = 6;
+
+/// `caps` are limits for the first devices, beyond those of the options.
+pub(crate) fn place<'a>(
+    network: &Arc<Network>,
+    parts: &'a [Part],
+    backends: &[Arc<dyn Backend>],
+    caps: &[usize],
+    options: &LoadOptions,
+) -> Result<(Placement, Routes<'a>)> {
+    let (budgets, devices) = (&options.vram_budget, backends.len());
+    require!(
+        budgets.len() <= 1 || budgets.len() == devices,
+        "--vram-budget has {} sizes for {devices} selected devices; give one for all, or one for each",
+        budgets.len()
+    );
+    let mut routes = Routes::find(parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
+    let rooms = backends.iter().enumerate().map(|(device, backend)| {
+        let limits = [budgets.get(device).or(budgets.first()), caps.get(device)];
+        Room {
+            budget: limits.into_iter().flatten().copied().fold(backend.free_memory(), usize::min),
+            backend: backend.clone(),
+        }
+    });
+    let host = HostRoom {
+        budget: options.host_budget.unwrap_or_else(os::available_memory),
+        waived: options.host_budget.is_none() && routes.all_in_view(),
+    };
+    let placement =
+        tracing::info_span!("plan").in_scope(|| plan::place(network, &Vec::from_iter(rooms), host, options))?;
+    routes.keep(placement.shares.iter().map(|share| share.device));
+    Ok((placement, routes))
+}
+
+/// Returns the first session's state too, if the options ask to warm it up.
+pub(crate) fn load(
+    network: &Arc<Network>,
+    parts: &[Part],
+    backends: &[Arc<dyn Backend>],
+    options: &LoadOptions,
+) -> Result<(Engine, Plan, Option<Runner>)> {
+    let _span = tracing::info_span!("load").entered();
+    let (mut caps, mut refusals) = (vec![usize::MAX; backends.len()], Vec::new());
+    // Another program may take memory between the plan and the allocations. Nothing has been read by then.
+    let (mut routes, Allocated { engine, deliveries, mut first }) = loop {
+        let placed = place(network, parts, backends, &caps, options);
+        let (placement, mut routes) = placed.map_err(|error| refusals.pop().unwrap_or(error))?;
+        let planned = Vec::from_iter(placement.shares.iter().map(|share| (share.device, share.device_bytes())));
+        let error = match allocate(network, placement, &mut routes, options) {
+            Ok(allocated) => break (routes, allocated),
+            Err(error) => error,
+        };
+        let Error::OutOfDeviceMemory { device: name, .. } = &error else { return Err(error) };
+        match planned.into_iter().find(|&(device, _)| backends[device].capabilities().name == *name) {
+            Some(_) if refusals.is_empty() => {}
+            Some((device, bytes)) if refusals.len() < REPLANS => caps[device] = bytes / 5 * 4,
+            _ => return Err(error),
+        }
+        tracing::warn!("{name} has less memory than it reported; planning again");
+        refusals.push(error);
+    };
+
+    let backends = Vec::from_iter(engine.placement.shares.iter().map(|share| share.backend()));
+    threads::both(
+        || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
+        || first.as_mut().zip(options.warm_up).map_or(Ok(()), |(runner, prompt)| runner.warm_up(prompt)),
+    )?;
+    let plan = report(&engine, routes);
+    Ok((engine, plan, first))
+}
+
+struct Allocated {
+    engine: Engine,
+    deliveries: Vec<load::Delivery>,
+    first: Option<Runner>,
+}
+
+fn allocate(
+    network: &Arc<Network>,
+    placement: Placement,
+    routes: &mut Routes<'_>,
+    options: &LoadOptions,
+) -> Result<Allocated> {
+    let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
+    let cpu = Arc::new(CpuBackend::new());
+    let host_compute = placement.shares.iter().zip(&weights).map(|(share, weights)| match options.host_compute {
+        _ if share.is_unified() => Ok(HostCompute::Gpu),
+        HostCompute::Auto => faster_for_host_weights(share, weights, &*cpu),
+        chosen => Ok(chosen),
+    });
+    let host_compute = host_compute.collect::<Result<_>>()?;
+    let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
+    let engine = Engine { network: network.clone(), placement, weights, imports, host_compute, cpu };
+    let first = options.warm_up.map(|_| Runner::new(&engine)).transpose()?;
+    warning.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(Allocated { engine, deliveries, first })
+}
+
+fn report(engine: &Engine, routes: Routes<'_>) -> Plan {
+    let mut plan = Plan::new(&engine.network, &engine.placement, routes.mode, routes.rungs, HostCompute::Auto);
+    tracing::info!("split by {}: {}", plan.split_mode, plan.split_reason);
+    for (index, device) in plan.devices.iter_mut().enumerate() {
+        let shards =
+            engine.placement.shares[index].on_host.iter().flat_map(|weight| &engine.weights[index][&weight.id]);
+        device.pinned_bytes = Some(shards.filter(|it| it.buffer.is_pinned()).map(|it| it.buffer.len()).sum());
+        device.host_compute = engine.host_compute[index];
+        tracing::info!(
+            "{}: layers {:?}; host memory is {}: {}",
+            device.name,
+            device.layers,
+            device.rung,
+            device.reason
+        );
+    }
+    plan
+}

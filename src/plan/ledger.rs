@@ -1,0 +1,244 @@
+//! Counts what a part of a model takes on one device, and decides which weights stay in host memory.
+
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
+
+use super::{OffloadSizes, Room, Share, Sizes, padded_bytes, slot_bytes};
+use crate::{
+    Error, LoadOptions, Result,
+    arch::Network,
+    backend::{BUFFER_ALIGNMENT, Capabilities},
+    graph::{Experts, Heads, MAX_TOP_K, Op, Weight},
+    units::MIB,
+};
+
+/// Experts stream this many bytes at a time: enough to hide the cost of submitting a copy.
+const WAVE_BYTES: usize = 16 * MIB;
+
+/// In the order in which they get device memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Vector,
+    Matrix,
+    Experts,
+    /// A step reads only a row of it for each token.
+    Table,
+}
+
+/// Weights that go to one place together.
+struct Item {
+    kind: Kind,
+    section: usize,
+    /// Which half of the layer.
+    block: usize,
+    weights: Vec<Weight>,
+    bytes: usize,
+    experts: Option<Experts>,
+}
+
+pub(super) struct Ledger<'a> {
+    pub device: usize,
+    pub room: Room,
+    pub network: Arc<Network>,
+    options: &'a LoadOptions,
+    /// From the first to get device memory to the last: by kind, and then from the head backwards.
+    items: Vec<Item>,
+    /// With their sections.
+    pub caches: Vec<(usize, Heads)>,
+    /// Whether every step is cut into pieces, as in a tensor split.
+    sliced: bool,
+    scratch_bytes: usize,
+    cut_scratch_bytes: usize,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(
+        device: usize,
+        room: &Room,
+        network: Arc<Network>,
+        sliced: bool,
+        options: &'a LoadOptions,
+    ) -> Result<Self> {
+        let limits = room.backend.capabilities();
+        let (mut items, mut caches) = (Vec::new(), Vec::new());
+        for section in (0..network.sections()).rev() {
+            let (piece, mut block) = (network.piece(section..section + 1), 0);
+            caches.extend(piece.caches().map(|(_, heads)| (section, heads)));
+            for node in piece.nodes() {
+                let (kind, experts) = match node.op {
+                    Op::MatMul { .. } => (Kind::Matrix, None),
+                    Op::Mixture { experts, .. } => (Kind::Experts, Some(experts)),
+                    Op::Embed { .. } => (Kind::Table, None),
+                    _ => (Kind::Vector, None),
+                };
+                block += usize::from(matches!(node.op, Op::Add { .. }));
+                let weights = node.op.weights();
+                let bytes = weights.iter().map(|&weight| bytes_on(limits, &network, weight)).sum::<Result<_>>()?;
+                items.extend((!weights.is_empty()).then_some(Item { kind, section, block, weights, bytes, experts }));
+            }
+        }
+        items.sort_by_key(|item| item.kind);
+        let room = room.clone();
+        Ok(Self { device, room, network, options, items, caches, sliced, scratch_bytes: 0, cut_scratch_bytes: 0 })
+    }
+
+    pub fn limits(&self) -> &Capabilities {
+        self.room.backend.capabilities()
+    }
+
+    /// Sizes the scratch. Returns whether the device can allocate that much at once.
+    pub fn set_batch(&mut self, Sizes { batch, logit_rows, .. }: Sizes) -> bool {
+        let (network, head) = (&self.network, self.network.sections() - 1);
+        let bodies = [0..head, head - 1..head, (head - 1).min(2)..head].map(|sections| network.piece(sections));
+        let logits = network.piece(head..head + 1);
+        let top_k = logits.then_top_k(MAX_TOP_K.min(network.vocabulary()));
+        let programs = bodies.iter().map(|body| (body, batch)).chain([(&logits, logit_rows), (&top_k, 1)]);
+        let whole = programs.map(|(graph, tokens)| self.room.backend.scratch_bytes(graph, tokens)).max().unwrap_or(0);
+        // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
+        let widest = bodies[0].nodes().iter().map(|node| node.width).max().unwrap_or(0);
+        let extra = batch * (4 * (widest + 4 * network.width()) + 5 * BUFFER_ALIGNMENT);
+        let extra = if whole == 0 { 0 } else { extra.next_multiple_of(BUFFER_ALIGNMENT) };
+        self.scratch_bytes = whole.next_multiple_of(BUFFER_ALIGNMENT) + if self.sliced { extra } else { 0 };
+        self.cut_scratch_bytes = if self.sliced { 0 } else { extra };
+        whole + extra <= self.limits().max_buffer
+    }
+
+    /// What these sections take with every weight on the device that the options allow there.
+    pub fn demand(&self, sections: Range<usize>, sizes: Sizes) -> usize {
+        let weights = self.items_in(&sections).filter(|item| !self.is_sent_to_host(item)).map(|item| item.bytes);
+        self.bare(sections.clone(), sizes, OffloadSizes::default()).device_bytes().saturating_add(weights.sum())
+    }
+
+    /// The best share for these sections, which may overflow the device. It keeps the weights of the
+    /// last `kept_layers`, if that is given.
+    pub fn settle(&self, sections: Range<usize>, sizes: Sizes, kept_layers: Option<usize>) -> Share {
+        let fill = |offload| self.fill(self.bare(sections.clone(), sizes, offload), kept_layers);
+        let mut share = fill(OffloadSizes::default());
+        // Making room to stream some weights can push out others, which need more room.
+        for _ in 0..2 {
+            if !share.on_host.is_empty() {
+                share = fill(self.offload_for(&share, sizes));
+            }
+        }
+        self.size_expert_cache(&mut share);
+        share
+    }
+
+    pub fn hosts_experts(&self, share: &Share) -> bool {
+        !share.is_unified() && self.hosted(share).any(|item| item.kind == Kind::Experts)
+    }
+
+    /// Whether it has weights on the host that the options did not put there.
+    pub fn spills(&self, share: &Share) -> bool {
+        let chosen = self.options.gpu_layers.is_some() || share.is_unified();
+        !chosen && self.hosted(share).any(|item| !self.is_sent_to_host(item))
+    }
+
+    fn is_sent_to_host(&self, item: &Item) -> bool {
+        item.kind == Kind::Experts && item.section <= self.options.host_expert_layers
+    }
+
+    /// A weight that two items have, as a tied embedding does, is in the first alone.
+    fn items_in(&self, sections: &Range<usize>) -> impl Iterator<Item = &Item> {
+        let mut seen = BTreeSet::new();
+        self.items.iter().filter(move |item| sections.contains(&item.section) && seen.insert(item.weights[0].id))
+    }
+
+    fn hosted<'s>(&'s self, share: &'s Share) -> impl Iterator<Item = &'s Item> {
+        self.items_in(&share.sections).filter(|item| share.hosts(item.weights[0]))
+    }
+
+    /// A share with its state counted, and no weights yet.
+    fn bare(&self, sections: Range<usize>, sizes: Sizes, offload: OffloadSizes) -> Share {
+        let caches = self.caches.iter().filter(|(section, _)| sections.contains(section));
+        let has_head = sections.end == self.network.sections();
+        Share {
+            device: self.device,
+            room: self.room.clone(),
+            network: self.network.clone(),
+            on_device: Vec::new(),
+            on_host: Vec::new(),
+            weight_bytes: 0,
+            cache_bytes: caches.map(|&(_, it)| 2 * sizes.cache_bytes(it).next_multiple_of(BUFFER_ALIGNMENT)).sum(),
+            scratch_bytes: self.scratch_bytes,
+            hidden_bytes: if has_head { self.batch_bytes(sizes) } else { 0 },
+            sections,
+            offload,
+        }
+    }
+
+    fn batch_bytes(&self, sizes: Sizes) -> usize {
+        (4 * sizes.batch * self.network.width()).next_multiple_of(BUFFER_ALIGNMENT)
+    }
+
+    fn fill(&self, mut share: Share, kept_layers: Option<usize>) -> Share {
+        let (sections, head) = (share.sections.clone(), self.network.sections() - 1);
+        for item in self.items_in(&sections) {
+            let stays = match (kept_layers, self.options.gpu_layers) {
+                _ if item.kind == Kind::Vector => true,
+                _ if self.is_sent_to_host(item) => false,
+                (_, Some(all)) if item.section == 0 => all >= self.network.layers(),
+                (_, Some(all)) if item.section == head => all > 0,
+                (Some(kept), _) => item.section + kept >= sections.end.min(head),
+                _ => !share.is_unified() && share.device_bytes().saturating_add(item.bytes) <= self.room.budget,
+            };
+            share.weight_bytes += if stays { item.bytes } else { 0 };
+            if stays { &mut share.on_device } else { &mut share.on_host }.extend(&item.weights);
+        }
+        share.on_device.sort();
+        share.on_host.sort();
+        share
+    }
+
+    /// Room to stream what `share` leaves on the host: experts in waves, and matrices half a layer at
+    /// a time, unless that would take a quarter of the device.
+    fn offload_for(&self, share: &Share, sizes: Sizes) -> OffloadSizes {
+        let (budget, layers) = (self.room.budget, 1..self.network.sections() - 1);
+        let wave = |experts: Experts| {
+            let fitting = WAVE_BYTES.min(budget / 16) / experts.bytes_each();
+            slot_bytes(&experts, fitting.clamp(1, experts.count.div_ceil(2)))
+        };
+        let waves = self.hosted(share).filter_map(|item| item.experts).map(wave).max();
+        let in_layers = |item: &&Item| item.kind == Kind::Matrix && layers.contains(&item.section);
+        let matrices = Vec::from_iter(self.items_in(&share.sections).filter(in_layers));
+        let blocks = matrices.chunk_by(|a, b| (a.section, a.block) == (b.section, b.block));
+        let block = blocks.map(|block| block.iter().map(|item| item.bytes).sum::<usize>()).max();
+        let block = block.filter(|&bytes| {
+            matrices.iter().any(|item| share.hosts(item.weights[0]))
+                && bytes <= (budget / 8).min(self.limits().max_buffer)
+        });
+        let stream_bytes = waves.max(block).filter(|_| !share.is_unified()).unwrap_or(0);
+        OffloadSizes {
+            stream_bytes,
+            port_bytes: if stream_bytes > 0 { self.batch_bytes(sizes) } else { 0 },
+            extra_scratch: self.cut_scratch_bytes,
+            cached_experts: 0,
+            expert_cache_bytes: self.options.expert_cache.filter(|_| self.hosts_experts(share)).unwrap_or(0),
+        }
+    }
+
+    /// Each layer caches as many experts as the size that was asked for allows, or else what is left.
+    fn size_expert_cache(&self, share: &mut Share) {
+        share.offload.expert_cache_bytes = 0;
+        if !self.hosts_experts(share) || share.offload.stream_bytes == 0 {
+            return;
+        }
+        let layers = Vec::from_iter(self.hosted(share).filter_map(|item| item.experts));
+        let allowed = self.options.expert_cache.unwrap_or(self.room.budget.saturating_sub(share.device_bytes()));
+        let bytes = |count: usize| layers.iter().map(|it| slot_bytes(it, count.min(it.count))).sum::<usize>();
+        let stacks = |count: usize| layers.iter().flat_map(move |it| it.resized(0, count.min(it.count)).stacks());
+        let fits =
+            |&count: &usize| bytes(count) <= allowed && stacks(count).all(|it| it.bytes() <= self.limits().max_shard());
+        let count = (1..=layers.iter().map(|it| it.count).max().unwrap_or(0)).take_while(fits).count();
+        (share.offload.cached_experts, share.offload.expert_cache_bytes) = (count, bytes(count));
+    }
+}
+
+fn bytes_on(device: &Capabilities, network: &Network, weight: Weight) -> Result<usize> {
+    let grain = network.grain(weight);
+    let logits = if grain == 1 { 4 * weight.rows } else { 0 };
+    if (grain * weight.row_bytes()).max(logits) > device.max_shard() {
+        let (device, tensor) = (&device.name, &network.origin(weight).name);
+        return Err(Error::DoesNotFit(format!("{device} cannot bind tensor {tensor:?}; choose another --device")));
+    }
+    Ok(padded_bytes(weight, grain, device.max_shard()))
+}
