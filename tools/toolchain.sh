@@ -127,6 +127,7 @@ use_lavapipe() {
         sed -E "s|(\"library_path\" *: *\")[^\"]*|\1$copy.so|" "$driver" >"$copy.json"
         VK_DRIVER_FILES+=${VK_DRIVER_FILES:+:}$copy.json
     done
+    export SIMGPU_DRIVER=$copies/lavapipe-0.so
     export VK_DRIVER_FILES NODEVICE_SELECT=1
     unset VKINFER_VISIBLE_DEVICES GGML_VK_VISIBLE_DEVICES
 }
@@ -142,4 +143,19 @@ expose_conda_vulkan() {
         "$prefix/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json" >"$exposed/validation.json"
     add_library_path "$exposed"
     export VK_LAYER_PATH=$exposed
+}
+
+# Builds the shim with which the tests make lavapipe act as discrete cards.
+use_simgpu() {
+    local headers=/usr/include
+    if ! grep -qs VK_KHR_cooperative_matrix $headers/vulkan/vulkan_core.h; then
+        if from_conda vulkan-headers libvulkan-headers; then
+            headers=$cache/vulkan-headers/include
+        else
+            [[ -e $headers/vulkan/vk_icd.h ]] || from_distribution libvulkan-dev vulkan-headers vulkan-headers
+        fi
+    fi
+    export SIMGPU=$cache/simgpu.so
+    [[ $SIMGPU -nt tests/simgpu/simgpu.c ]] ||
+        cc -O2 -shared -fPIC -Wl,-Bsymbolic,-z,nodelete -I"$headers" -o "$SIMGPU" tests/simgpu/simgpu.c
 }

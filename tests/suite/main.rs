@@ -1,14 +1,18 @@
 //! The integration tests, as one program. `./dev test` gives them three software devices and the
 //! validation layer; without those they fail.
 
+mod architectures;
 mod bad_files;
 mod command_line;
 mod default_model;
+mod discrete;
 mod faults;
 mod formats;
 mod hub;
 mod kernels;
 mod models;
+mod offload;
+mod parallel;
 mod planner;
 mod sessions;
 mod sharing;

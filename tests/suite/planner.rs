@@ -7,7 +7,7 @@ use vkinfer::{Error, LoadOptions, ModelFile, Plan, Source, backend::cpu::CpuBack
 
 use crate::support::{
     assert_close, assert_mentions,
-    devices::{Altered, Gpus},
+    devices::{Altered, Gpus, cards},
     logits, options,
     tiny::Tiny,
     tokens,
@@ -19,13 +19,6 @@ const LAYER: usize = (2 * 512 + 2 * 128 + 3 * 512) * 256 / 32 * 34 + 2 * 1024;
 const TABLE: usize = 301 * 256 / 32 * 34;
 /// Keys and values of 128 halves, in 3 layers.
 const POSITION: usize = 3 * 2 * 256;
-
-fn cards(memories: &[usize]) -> Vec<Arc<Altered>> {
-    let card = |&memory| {
-        Altered::new(Arc::new(CpuBackend::new()), |it| (it.memory, it.capabilities.unified_memory) = (memory, false))
-    };
-    memories.iter().map(card).collect()
-}
 
 fn file() -> ModelFile {
     ModelFile::open(Source::memory(Tiny::usual().gguf().bytes())).unwrap()

@@ -1,6 +1,7 @@
 //! Devices under validation, and devices that are made to misbehave.
 
 use std::{
+    collections::BTreeMap,
     ops::{Deref, Range},
     sync::{
         Arc, Mutex,
@@ -11,7 +12,8 @@ use std::{
 use vkinfer::{
     Error, HostRegion, Result,
     backend::{
-        Backend, Bindings, Buffer, Capabilities, Pending, Program, Transfer,
+        Backend, Bindings, Buffer, Capabilities, Pending, Program, Step, Transfer,
+        cpu::CpuBackend,
         vulkan::{self, Validation, VulkanBackend, VulkanOptions},
     },
     graph::Graph,
@@ -83,7 +85,15 @@ pub struct Altered {
     inner: Arc<dyn Backend>,
     pub capabilities: Capabilities,
     pub memory: usize,
+    pub host_memory: usize,
+    pub speed: Option<f64>,
     pub imports: Imports,
+    /// Like RADV, whose submissions walk the pages of every import.
+    pub imports_slow_copies: bool,
+    /// Hears how many steps have been submitted, before each.
+    pub on_submit: Option<Arc<dyn Fn(usize) + Send + Sync>>,
+    submitted: Arc<AtomicUsize>,
+    pub memory_of_measurements: Mutex<BTreeMap<String, f64>>,
     /// The allocation, import, copy or compilation that fails, counting from one.
     pub failing_call: usize,
     pub calls: AtomicUsize,
@@ -104,6 +114,12 @@ impl Altered {
             capabilities,
             memory,
             imports,
+            host_memory: usize::MAX,
+            speed: None,
+            imports_slow_copies: false,
+            on_submit: None,
+            submitted: Arc::default(),
+            memory_of_measurements: Mutex::default(),
             failing_call: 0,
             calls,
             allocated,
@@ -119,11 +135,38 @@ impl Altered {
         Arc::new(it)
     }
 
+    /// The plain CPU backend, passed off as a card with this much memory.
+    pub fn card(memory: usize, alter: impl FnOnce(&mut Self)) -> Arc<Self> {
+        Self::new(Arc::new(CpuBackend::reference()), |it| {
+            (it.memory, it.capabilities.unified_memory) = (memory, false);
+            alter(it);
+        })
+    }
+
     fn call(&self) -> Result<()> {
         match self.calls.fetch_add(1, Relaxed) + 1 == self.failing_call {
             true => Err(Error::out_of_device_memory(&self.capabilities.name, "failing on purpose")),
             false => Ok(()),
         }
+    }
+}
+
+pub fn cards(memories: &[usize]) -> Vec<Arc<Altered>> {
+    memories.iter().map(|&memory| Altered::card(memory, |_| {})).collect()
+}
+
+struct Overheard(Box<dyn Program>, Box<dyn Fn() + Send>);
+
+impl Pending for Overheard {
+    fn wait(&mut self) -> Result<()> {
+        self.0.wait()
+    }
+}
+
+impl Program for Overheard {
+    fn submit(&mut self, step: Step<'_>) -> Result<()> {
+        self.1();
+        self.0.submit(step)
     }
 }
 
@@ -134,6 +177,23 @@ impl Backend for Altered {
 
     fn free_memory(&self) -> usize {
         self.memory
+    }
+
+    fn free_host_memory(&self) -> usize {
+        self.host_memory
+    }
+
+    fn measure_speed(&self) -> Option<f64> {
+        self.speed
+    }
+
+    fn remember(&self, key: &str, value: f64) -> Result<()> {
+        self.memory_of_measurements.lock().unwrap().insert(key.into(), value);
+        Ok(())
+    }
+
+    fn recall(&self, key: &str) -> Option<f64> {
+        self.memory_of_measurements.lock().unwrap().get(key).copied()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -168,6 +228,9 @@ impl Backend for Altered {
 
     fn copy(&self, transfers: &[Transfer]) -> Result<Box<dyn Pending>> {
         self.call()?;
+        if self.imports_slow_copies && self.imported.lock().unwrap().iter().any(|it| it.len() > 100_000) {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
         self.copied.fetch_add(transfers.iter().map(|it| it.from.len()).sum(), Relaxed);
         self.inner.copy(transfers)
     }
@@ -180,6 +243,8 @@ impl Backend for Altered {
         assert!(bindings.weights.values().flatten().all(|shard| shard.buffer.len() <= self.capabilities.max_binding));
         self.call()?;
         self.compiled.fetch_add(1, Relaxed);
-        self.inner.compile(graph, bindings)
+        let (submitted, listener) = (self.submitted.clone(), self.on_submit.clone());
+        let count = move || listener.iter().for_each(|listener| listener(submitted.fetch_add(1, Relaxed) + 1));
+        Ok(Box::new(Overheard(self.inner.compile(graph, bindings)?, Box::new(count))))
     }
 }

@@ -1,5 +1,7 @@
 pub mod devices;
+pub mod families;
 pub mod gguf;
+pub mod simulated;
 pub mod tiny;
 
 use std::sync::Arc;
@@ -17,11 +19,13 @@ pub fn options<B: Backend + 'static>(backends: &[Arc<B>]) -> LoadOptions {
     options.tensor_split = Some(vec![1.0; backends.len()]);
     options.context = Some(64);
     options.warm_up = None;
+    // The CPU rounds its inputs, so a choice by timing would change the logits.
+    options.host_compute = vkinfer::HostCompute::Gpu;
     options
 }
 
 pub fn on_cpu() -> LoadOptions {
-    options(&[Arc::new(vkinfer::backend::cpu::CpuBackend::new())])
+    options(&[Arc::new(vkinfer::backend::cpu::CpuBackend::reference())])
 }
 
 pub fn try_logits(model: &Model, tokens: &[u32]) -> vkinfer::Result<Vec<f32>> {

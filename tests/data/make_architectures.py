@@ -1,0 +1,104 @@
+"""Writes architectures.json: for tiny models of each architecture, the logits that `transformers` gives.
+
+The weights follow from a formula that the tests repeat, so only the settings and the shapes are kept.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+
+TOKENS = [(index * index * 7 + 3) % 40 for index in range(24)]
+POSITIONS = [0, 11, 23]
+SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-3,
+    "rope_theta": 100.0,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+LONG_ROPE = {
+    "type": "longrope",
+    "short_factor": [1.0 + pair / 10 for pair in range(6)],
+    "long_factor": [1.0 + pair for pair in range(6)],
+}
+PHI = {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": LONG_ROPE}
+CASES: dict[str, dict] = {
+    "llama": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 7},
+    "qwen2": {
+        "model_type": "qwen2",
+        "sliding_window": 7,
+        "use_sliding_window": False,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "beta_fast": 2},
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3 short": PHI | {"original_max_position_embeddings": 32, "sliding_window": 9},
+    "phi3 long": PHI | {"original_max_position_embeddings": 16},
+    "granite": {"model_type": "granite"} | GRANITE,
+    "granitemoe": {"model_type": "granitemoe", "num_local_experts": 7, "num_experts_per_tok": 3} | GRANITE,
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "olmoe": {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def weights(seed: int, shape: list[int]) -> torch.Tensor:
+    """Vectors from 0.5 to 1.5, and matrices that keep the size of their inputs."""
+    index = torch.arange(torch.Size(shape).numel(), dtype=torch.int64) + 7919 * seed
+    uniform = (index * index % 65521 * 40503 + index) % 256 / 256
+    return (uniform + 0.5 if len(shape) == 1 else (uniform - 0.5) / 2).reshape(shape).float()
+
+
+def case(config: dict) -> dict:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        blank = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        blank.save_pretrained(folder)
+        saved_config = json.loads((folder / "config.json").read_text())
+        shapes = {key: list(it.shape) for key, it in safetensors.torch.load_file(folder / "model.safetensors").items()}
+        tensors = {key: weights(seed, shape) for seed, (key, shape) in enumerate(shapes.items())}
+        safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        with torch.no_grad():
+            logits = model(torch.tensor([TOKENS])).logits[0, POSITIONS]
+    # As published models spell the settings, and as this version of the library does.
+    configs = [config, saved_config]
+    return {"configs": configs, "tensors": shapes, "logits": [round(it, 4) for it in logits.flatten().tolist()]}
+
+
+lines = [f"{json.dumps(name)}: {json.dumps(case(SIZES | config))}" for name, config in CASES.items()]
+(Path(__file__).parent / "architectures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,72 @@
+//! Each architecture against `transformers`.
+
+use serde_json::json;
+use vkinfer::{Error, ModelFile, Source};
+
+use crate::support::{assert_mentions, devices::Gpus, families::Family, gguf::Value, on_cpu, options, tiny::Tiny};
+
+#[test]
+fn every_architecture_matches_transformers_in_both_spellings_of_its_settings() {
+    for family in Family::all() {
+        for (config, batch) in family.configs.iter().zip([1, 10]) {
+            family.configure(config);
+            let mut options = on_cpu();
+            options.batch = Some(batch);
+            family.check(&family.load(&options));
+        }
+    }
+}
+
+#[test]
+fn every_architecture_matches_transformers_on_a_gpu() {
+    let gpus = Gpus::open(1);
+    let mut options = options(&gpus);
+    // One step of a prompt, and one of decoding.
+    options.batch = Some(23);
+    Family::all().for_each(|family| family.check(&family.load(&options)));
+}
+
+#[test]
+fn a_window_has_a_cache_of_its_own_size_and_survives_any_rewind() {
+    let (family, tokens, mut options) = (Family::named("gemma3"), Family::tokens(), on_cpu());
+    options.batch = Some(4);
+    let model = family.load(&options);
+    // Two layers with a window of 5 and room for a step, and one with the context. A row is 64 halves.
+    assert_eq!(model.plan().devices[0].cache_bytes, (2 * (5 + 3) + 32) * 2 * 128);
+    let mut session = model.session().unwrap();
+    for kept in 0..24 {
+        session.clear();
+        session.feed(&[&tokens[..kept], &[9; 32][kept..]].concat()).unwrap();
+        session.rewind(kept);
+        session.feed(&tokens[kept..]).unwrap();
+        family.check_last(session.logits().unwrap());
+        session.feed(&[9; 8][..kept % 8]).unwrap();
+        session.rewind(24);
+        family.check_last(session.logits().unwrap());
+    }
+}
+
+#[test]
+fn a_setting_that_changes_the_arithmetic_is_never_ignored() {
+    let refusal = |source: Source| {
+        let error = ModelFile::open(source).err().unwrap();
+        assert!(matches!(error, Error::Unsupported { .. }), "{error}");
+        error
+    };
+    for (name, key, value, named) in [
+        ("gemma3", "final_logit_softcapping", json!(30.0), "final_logit_softcapping"),
+        ("olmoe", "clip_qkv", json!(8.0), "clamp_kqv"),
+        ("qwen2", "use_sliding_window", json!(true), "sliding_window"),
+        ("llama", "hidden_act", json!("relu"), "relu"),
+        ("llama", "rope_scaling", json!({"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
+        ("llama", "logits_scaling", json!(2.0), "logit_scale"),
+    ] {
+        let family = Family::named(name);
+        let mut config = family.configs[0].clone();
+        config[key] = value;
+        family.configure(&config);
+        assert_mentions(refusal(family.folder.path().into()), &[named, "config.json"]);
+    }
+    let capped = Tiny::usual().gguf().with("llama.attn_logit_softcapping", Value::F32(50.0));
+    assert_mentions(refusal(Source::memory(capped.bytes())), &["llama.attn_logit_softcapping = 50"]);
+}

@@ -1,0 +1,58 @@
+//! Runs the command line on lavapipe behind `tests/simgpu`, which makes it keep a discrete card's rules.
+
+use std::{env, fs, process::Output, time::Duration};
+
+use serde_json::{Value, json};
+
+pub const AMD: &str = "import=anon,max_import=1024,dma=0,vendor=0x1002,driver=3";
+pub const NVIDIA: &str = "import=writable,vendor=0x10de,driver=4";
+pub const NO_IMPORT: &str = "import=none,budget=0,offset_align=64";
+
+pub struct Run {
+    pub output: Output,
+    /// For each GPU that was opened.
+    pub counters: Vec<Value>,
+}
+
+impl Run {
+    /// Fails on any message of the validation layer, and on a leak.
+    pub fn new(gpus: &[&str], arguments: &[&str]) -> Self {
+        let (folder, shim) = (tempfile::tempdir().unwrap(), env::var("SIMGPU").expect("run the tests with ./dev test"));
+        let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_vkinfer"));
+        let mut manifests = Vec::new();
+        for (index, settings) in gpus.iter().enumerate() {
+            let [library, manifest] = ["so", "json"].map(|kind| folder.path().join(format!("gpu{index}.{kind}")));
+            fs::copy(&shim, &library).unwrap();
+            let driver =
+                json!({"file_format_version": "1.0.1", "ICD": {"library_path": library, "api_version": "1.4.0"}});
+            fs::write(&manifest, driver.to_string()).unwrap();
+            command.env(format!("SIMGPU_gpu{index}"), format!("{settings},card={}", index + 1));
+            manifests.insert(0, manifest);
+        }
+        let counters = folder.path().join("counters");
+        command.env("VK_DRIVER_FILES", env::join_paths(manifests).unwrap()).env("SIMGPU_STATS", &counters);
+        command.env("VKINFER_CACHE", folder.path()).envs([
+            ("VK_LOADER_DISABLE_SELECT", "1"),
+            ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
+            ("VK_LAYER_VALIDATE_SYNC", "1"),
+            ("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1"),
+            ("VK_LAYER_LOG_FILENAME", "stdout"),
+            ("VK_LAYER_DEBUG_ACTION", "VK_DBG_LAYER_ACTION_LOG_MSG"),
+        ]);
+        let output = command.args(arguments).timeout(Duration::from_secs(300)).output().unwrap();
+        assert!(!String::from_utf8_lossy(&output.stdout).contains("Validation"), "{gpus:?}: {output:?}");
+        let lines = fs::read_to_string(counters).unwrap_or_else(|_| panic!("{gpus:?} opened no GPU: {output:?}"));
+        let mut counters: Vec<Value> = lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        counters.sort_by_key(|gpu| gpu["gpu"].to_string());
+        assert!(counters.iter().all(|gpu| gpu["leaked"] == 0), "{gpus:?}: {counters:?}");
+        Self { output, counters }
+    }
+
+    pub fn count(&self, gpu: usize, counter: &str) -> usize {
+        self.counters[gpu][counter].as_u64().unwrap() as usize
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&self.output.stderr).into_owned()
+    }
+}
