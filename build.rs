@@ -3,6 +3,11 @@
 //! A kernel that reads weights is compiled once for each file in `shaders/formats`. One that sums
 //! across invocations is compiled with and without subgroup operations.
 
+#[path = "src/quant/grids.rs"]
+mod grids;
+#[path = "src/quant/shader_tables.rs"]
+mod shader_tables;
+
 use std::{
     env,
     error::Error,
@@ -10,11 +15,16 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread,
 };
 
 use shaderc::{CompileOptions, Compiler, EnvVersion, ResolvedInclude, ShaderKind, TargetEnv};
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const SHADERS: &str = "shaders";
 
@@ -28,11 +38,11 @@ struct Module {
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={SHADERS}");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let compiler = Compiler::new()?;
+    let modules = modules()?;
     let mut version = DefaultHasher::new();
     let mut table = String::new();
-    for (index, module) in modules()?.iter().enumerate() {
-        let spirv = compile(&compiler, module).inspect_err(|error| eprintln!("{module:?}:\n{error}"))?;
+    for (index, (module, spirv)) in modules.iter().zip(compile_all(&modules)?).enumerate() {
+        let spirv = spirv.inspect_err(|error| eprintln!("{module:?}:\n{error}"))?;
         spirv.hash(&mut version);
         let path = out.join(format!("{index}.spv"));
         fs::write(&path, spirv)?;
@@ -79,6 +89,24 @@ fn stems(folder: &Path, extension: &str) -> Result<Vec<String>> {
     Ok(stems)
 }
 
+/// Compiles on as many threads as cargo allows jobs.
+fn compile_all(modules: &[Module]) -> Result<Vec<Result<Vec<u8>>>> {
+    let (compiler, jobs) = (Compiler::new()?, env::var("NUM_JOBS")?.parse::<usize>()?);
+    let (next, results) = (AtomicUsize::new(0), Vec::from_iter(modules.iter().map(|_| OnceLock::new())));
+    thread::scope(|scope| {
+        for _ in 0..jobs.max(1) {
+            scope.spawn(|| {
+                while let index = next.fetch_add(1, Ordering::Relaxed)
+                    && index < modules.len()
+                {
+                    results[index].get_or_init(|| compile(&compiler, &modules[index]));
+                }
+            });
+        }
+    });
+    Ok(results.into_iter().filter_map(OnceLock::into_inner).collect())
+}
+
 fn compile(compiler: &Compiler, module: &Module) -> Result<Vec<u8>> {
     let flag = |on: bool| Some(if on { "1" } else { "0" });
     let mut options = CompileOptions::new()?;
@@ -87,6 +115,11 @@ fn compile(compiler: &Compiler, module: &Module) -> Result<Vec<u8>> {
     options.add_macro_definition("SUBGROUPS", flag(module.subgroups));
     if let Some(format) = &module.format {
         options.add_macro_definition("QUANTISED", flag(is_quantised(format)));
+        if let Some((length, word)) = shader_tables::table(format) {
+            let quad = |at| format!("uvec4({})", [0, 1, 2, 3].map(|i| format!("{}u", word(at + i))).join(","));
+            options.add_macro_definition("TABLE", Some(&Vec::from_iter((0..length).step_by(4).map(quad)).join(",")));
+            options.add_macro_definition("TABLE_WORDS", Some(&format!("{length}u")));
+        }
     }
     options.set_include_callback(|name, _, _, _| {
         let name = name.replace("FORMAT", module.format.as_deref().unwrap_or_default());

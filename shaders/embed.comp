@@ -8,6 +8,7 @@ STEP_INPUT(0);
 OUTPUT(0, vec4, results);
 
 void main() {
+    prepare_format();
     const uint token = THREAD_INDEX / UNITS, unit = THREAD_INDEX % UNITS;
     if (token >= p.tokens) return;
     const uint row = step_.tokens[token] - p.first_row;

@@ -24,6 +24,7 @@ void stage(Tile tile, uint unit) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     const uvec2 units = units_of(tile);
     start_sums(tile);

@@ -53,6 +53,7 @@ void finish_block(Tile tile, uint block, uint first_pair, uint first_token) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     const uvec2 units = units_of(tile);
     const uint first_pair = gl_SubgroupID % (TILE_PAIRS / PAIRS) * PAIRS;

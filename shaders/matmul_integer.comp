@@ -53,6 +53,7 @@ void add_run(uint run) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     const uvec2 units = units_of(tile);
     start_sums(tile);

@@ -69,6 +69,7 @@ float prefetch(Tile tile) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     const uint first_pair = team() * PAIRS;
     UNROLLED(token, TOKENS) {

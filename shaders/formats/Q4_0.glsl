@@ -1,10 +1,7 @@
 // 18 bytes: a scale, and 16 bytes whose low nibbles are the first run.
 const uint ROW_BYTES = COLUMNS / 32 * 18;
 const bool SIGNED_QUANTS = false;
-
-uint run_column(uint unit, uint run) {
-    return unit * 32 + run * 16;
-}
+#include "include/whole_units.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {
     uint words[8];

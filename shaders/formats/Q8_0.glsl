@@ -1,10 +1,7 @@
 // 34 bytes: a scale, and 32 signed bytes.
 const uint ROW_BYTES = COLUMNS / 32 * 34;
 const bool SIGNED_QUANTS = true;
-
-uint run_column(uint unit, uint run) {
-    return unit * 32 + run * 16;
-}
+#include "include/whole_units.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {
     uint w[8];

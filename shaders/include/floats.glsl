@@ -1,14 +1,12 @@
 // The unquantised formats, which differ in WEIGHT_BYTES.
+#include "include/whole_units.glsl"
+
 const uint UNIT_BYTES = 32 * WEIGHT_BYTES;
 const uint ROW_BYTES = COLUMNS * WEIGHT_BYTES;
 
 struct Unit {
     uvec4 words[UNIT_BYTES / 16];
 };
-
-uint run_column(uint unit, uint run) {
-    return unit * 32 + run * 16;
-}
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {
     Unit loaded;

@@ -3,6 +3,7 @@
 // Kernels see a row as units of 32 weights. A unit is two runs of 16 consecutive columns, and a run
 // is four quads. The format's own file supplies `Unit load_unit(matrix, row_at, unit)` and
 // `uint run_column(unit, run)`. In a quantised format a weight is `scale * quant + offset`.
+// Every invocation must call `prepare_format()` before it loads a unit.
 layout(binding = 0) restrict readonly buffer Words { uint at[]; } weight_words[3];
 layout(binding = 0) restrict readonly buffer Quads { uvec4 at[]; } weight_quads[3];
 
@@ -42,6 +43,12 @@ uint load_short(uint matrix, uint at) {
 
 float load_half(uint matrix, uint at) {
     return unpackHalf2x16(load_short(matrix, at)).x;
+}
+
+uvec2 load_8_bytes(uint matrix, uint at, uint known) {
+    const uvec2 words = uvec2(word_holding(matrix, at), weight_words[matrix].at[at / 4 + 1]);
+    if (aligned(known, 4)) return words;
+    return uvec2(funnel(words.x, words.y, at, known), funnel(words.y, word_holding(matrix, at + 7), at, known));
 }
 
 uvec4 load_16_bytes(uint matrix, uint at, uint known) {
@@ -85,8 +92,18 @@ uvec4 low_nibbles(uvec4 bytes) {
 uvec4 high_nibbles(uvec4 bytes) {
     return bytes >> 4 & 0x0f0f0f0fu;
 }
+
+// Moves each of 16 bits to the bottom of a byte of its own. The factors fit a 24-bit multiplier.
+uvec4 spread_bits(uint bits) {
+    return (uvec4(bits) >> uvec4(0, 4, 8, 12) & 15u) * 0x00204081u & 0x01010101u;
+}
+
+uvec4 bytes_of(uint word) {
+    return uvec4(word) >> uvec4(0, 8, 16, 24) & 255u;
+}
 #endif
 
+#include "include/table.glsl"
 #include "formats/FORMAT.glsl"
 
 #if QUANTISED

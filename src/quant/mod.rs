@@ -1,8 +1,12 @@
 //! The number formats of weights: their layouts, and plain reference decoding.
 
 mod float;
+pub(crate) mod grids;
+mod iq;
 mod k;
 mod legacy;
+pub(crate) mod microscaling;
+mod shader_tables;
 
 use std::fmt;
 
@@ -59,14 +63,44 @@ formats! {
     BF16 = 30: 1 in 2, float::brain;
     /// 4 bits a weight, with a scale for every 32.
     Q4_0 = 2: 32 in 18, legacy::q4_0;
+    /// 4 bits a weight, with a scale and a minimum for every 32.
+    Q4_1 = 3: 32 in 20, legacy::q4_1;
     /// 5 bits a weight, with a scale for every 32.
     Q5_0 = 6: 32 in 22, legacy::q5_0;
+    /// 5 bits a weight, with a scale and a minimum for every 32.
+    Q5_1 = 7: 32 in 24, legacy::q5_1;
     /// 8 bits a weight, with a scale for every 32.
     Q8_0 = 8: 32 in 34, legacy::q8_0;
+    /// 2 bits a weight, with a 4-bit scale and minimum for every 16.
+    Q2_K = 10: 256 in 84, k::q2_k;
+    /// 3 bits a weight, with a 6-bit scale for every 16.
+    Q3_K = 11: 256 in 110, k::q3_k;
     /// 4 bits a weight, with a 6-bit scale and minimum for every 32.
     Q4_K = 12: 256 in 144, k::q4_k;
+    /// 5 bits a weight, with a 6-bit scale and minimum for every 32.
+    Q5_K = 13: 256 in 176, k::q5_k;
     /// 6 bits a weight, with an 8-bit scale for every 16.
     Q6_K = 14: 256 in 210, k::q6_k;
+    /// One of 16 unevenly spaced levels a weight, with a scale for every 32.
+    IQ4_NL = 20: 32 in 18, iq::iq4_nl;
+    /// The levels of `IQ4_NL`, with a 6-bit scale for every 32.
+    IQ4_XS = 23: 256 in 136, iq::iq4_xs;
+    /// One of 512 points for every 4 weights: 3.44 bits a weight.
+    IQ3_S = 21: 256 in 110, iq::iq3_s;
+    /// One of 256 points for every 4 weights: 3.06 bits a weight.
+    IQ3_XXS = 18: 256 in 98, iq::iq3_xxs;
+    /// One of 1,024 points for every 8 weights: 2.56 bits a weight.
+    IQ2_S = 22: 256 in 82, iq::iq2_s;
+    /// One of 512 points for every 8 weights: 2.31 bits a weight.
+    IQ2_XS = 17: 256 in 74, iq::iq2_xs;
+    /// One of 256 points for every 8 weights: 2.06 bits a weight.
+    IQ2_XXS = 16: 256 in 66, iq::iq2_xxs;
+    /// One of 2,048 ternary points for every 8 weights: 1.56 bits a weight.
+    IQ1_S = 19: 256 in 50, iq::iq1_s;
+    /// The points of `IQ1_S`, with finer scales: 1.75 bits a weight.
+    IQ1_M = 29: 256 in 56, iq::iq1_m;
+    /// A 4-bit float a weight, with a power of two for every 32.
+    MXFP4 = 39: 32 in 17, microscaling::mxfp4;
 }
 
 impl DType {
@@ -94,6 +128,11 @@ impl DType {
         self.block_weights() == 1
     }
 
+    /// The shared memory that a kernel gives to this format's table.
+    pub(crate) fn table_bytes(self) -> usize {
+        shader_tables::table(self.name()).map_or(0, |(words, _)| 4 * words)
+    }
+
     pub(crate) fn from_ggml_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|dtype| dtype.layout().ggml_id == id)
     }
@@ -107,5 +146,27 @@ impl fmt::Display for DType {
 
 /// The half-precision number that starts at byte `at`.
 fn half_at(block: &[u8], at: usize) -> f32 {
-    half::f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
+    half::f16::from_bits(short_at(block, at)).to_f32()
+}
+
+#[inline]
+pub(crate) fn short_at(block: &[u8], at: usize) -> u16 {
+    u16::from_le_bytes(bytes_at(block, at))
+}
+
+#[inline]
+pub(crate) fn word_at(block: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(bytes_at(block, at))
+}
+
+#[inline]
+pub(crate) fn long_at(block: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(bytes_at(block, at))
+}
+
+#[inline]
+fn bytes_at<const N: usize>(block: &[u8], at: usize) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes.copy_from_slice(&block[at..at + N]);
+    bytes
 }

@@ -1,5 +1,7 @@
 //! Writes GGUF files, right and wrong.
 
+use std::sync::LazyLock;
+
 use vkinfer::DType;
 
 #[derive(Clone)]
@@ -53,9 +55,11 @@ pub struct Tensor {
     pub bytes: Vec<u8>,
 }
 
+/// As the gguf package numbers them.
 pub fn type_id(dtype: DType) -> u32 {
-    let ids = [("F32", 0), ("F16", 1), ("Q4_0", 2), ("Q5_0", 6), ("Q8_0", 8), ("Q4_K", 12), ("Q6_K", 14), ("BF16", 30)];
-    ids.iter().find(|(name, _)| *name == dtype.name()).unwrap().1
+    static BLOCKS: LazyLock<serde_json::Value> =
+        LazyLock::new(|| serde_json::from_str(include_str!("../../data/blocks.json")).unwrap());
+    BLOCKS[dtype.name()]["id"].as_u64().unwrap() as u32
 }
 
 #[derive(Clone)]

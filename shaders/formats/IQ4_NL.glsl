@@ -1,0 +1,9 @@
+// 18 bytes: a scale, and 16 bytes whose low nibbles are the first run.
+const uint ROW_BYTES = COLUMNS / 32 * 18;
+#include "include/iq4.glsl"
+
+Unit load_unit(uint matrix, uint row_at, uint unit) {
+    uint words[8];
+    const float scale = load_scaled_block(matrix, row_at + unit * 18, 4, words);
+    return iq4_unit(uvec4(words[0], words[1], words[2], words[3]), scale);
+}
