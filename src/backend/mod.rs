@@ -4,6 +4,7 @@
 
 mod bindings;
 mod buffer;
+mod ceilings;
 mod check;
 pub mod cpu;
 mod shared;
@@ -12,6 +13,7 @@ pub mod vulkan;
 pub use bindings::{Bindings, Cache, CacheType, Shard, Step};
 pub(crate) use bindings::{StepLimits, check_tokens};
 pub use buffer::{Buffer, Transfer};
+pub use ceilings::Ceilings;
 pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
 
 use crate::{HostRegion, Result, graph::Graph};

@@ -1,30 +1,72 @@
-//! The CPU backend: plain arithmetic, which the Vulkan kernels are checked against.
+//! The CPU backend: vector kernels on all processors, or plain arithmetic to check kernels against.
 
-mod attention;
-mod ops;
+mod cache;
+mod ceilings;
+mod fast;
+mod kernels;
+mod matrix;
+mod reference;
+#[cfg(test)]
+mod tests;
+mod workers;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
-pub(super) use attention::encode_cache_row;
+pub(super) use cache::encode_cache_row;
+use parking_lot::Mutex;
 
+use self::{
+    fast::{Context, Workspace},
+    kernels::Isa,
+    matrix::Matrix,
+    workers::Workers,
+};
 use super::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Step, StepLimits, Transfer};
 use crate::{
     HostRegion, Result,
-    graph::{Graph, Op, Value},
+    graph::{Graph, Value, Weight},
     host::os,
 };
 
 /// Runs graphs on this machine's processors, reading weights where they lie.
-#[derive(Debug)]
+///
+/// Results depend neither on the number of threads nor on how weights are cut into shards.
 pub struct CpuBackend {
     capabilities: Capabilities,
+    workers: Arc<Workers>,
+    /// `None` for the reference.
+    isa: Option<Isa>,
+    /// Those not in use. There are as many as steps have run at once.
+    workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
 impl CpuBackend {
-    /// The CPU, as one device.
+    /// The CPU, as one device, with a thread for each processor. All such backends share the threads.
+    ///
+    /// The inputs of quantised weights are rounded to 8 bits, with a scale for every 32.
     pub fn new() -> Self {
+        Self::with(Workers::shared(), Some(Isa::best()))
+    }
+
+    /// Like [`new`](Self::new), with this many threads of its own, and at least one.
+    pub fn with_threads(threads: usize) -> Self {
+        Self::with(Workers::new(threads), Some(Isa::best()))
+    }
+
+    /// Computes each operation by its definition, in `f32`: slow, and the yardstick for all kernels.
+    pub fn reference() -> Self {
+        Self::with(Workers::shared(), None)
+    }
+
+    fn with(workers: Arc<Workers>, isa: Option<Isa>) -> Self {
         let capabilities = Capabilities { unified_memory: true, import_alignment: Some(1), ..Capabilities::new("CPU") };
-        Self { capabilities }
+        Self { capabilities, workers, isa, workspaces: Arc::default() }
+    }
+}
+
+impl fmt::Debug for CpuBackend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CpuBackend").field("workers", &self.workers).field("isa", &self.isa).finish_non_exhaustive()
     }
 }
 
@@ -69,17 +111,26 @@ impl Backend for CpuBackend {
 
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
         let limits = bindings.check(graph, &self.capabilities, 0)?;
-        let mut last_readers: Vec<Value> = graph.values().collect();
-        for value in graph.values() {
-            for input in graph.node(value).op.inputs() {
-                last_readers[input.index()] = value;
-            }
-        }
-        for output in graph.outputs() {
-            last_readers[output.index()] = *output;
-        }
-        Ok(Box::new(CpuProgram { graph: graph.clone(), bindings: bindings.clone(), limits, last_readers }))
+        Ok(Box::new(CpuProgram {
+            graph: graph.clone(),
+            bindings: bindings.clone(),
+            limits,
+            expiring: expiring(graph),
+            workers: self.workers.clone(),
+            isa: self.isa,
+            workspaces: self.workspaces.clone(),
+        }))
     }
+}
+
+/// For each node, the values that it is the last to read. Outputs never expire.
+fn expiring(graph: &Graph) -> Vec<Vec<Value>> {
+    let mut needed = BTreeSet::from_iter(graph.outputs().iter().copied());
+    let mut expiring = vec![Vec::new(); graph.nodes().len()];
+    for value in graph.values().rev() {
+        expiring[value.index()].extend(graph.node(value).op.inputs().into_iter().filter(|&input| needed.insert(input)));
+    }
+    expiring
 }
 
 struct Done;
@@ -94,7 +145,10 @@ struct CpuProgram {
     graph: Graph,
     bindings: Bindings,
     limits: StepLimits,
-    last_readers: Vec<Value>,
+    expiring: Vec<Vec<Value>>,
+    workers: Arc<Workers>,
+    isa: Option<Isa>,
+    workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
 impl Pending for CpuProgram {
@@ -106,60 +160,24 @@ impl Pending for CpuProgram {
 impl Program for CpuProgram {
     fn submit(&mut self, step: Step<'_>) -> Result<()> {
         self.limits.check(step)?;
-        let mut values: Vec<Vec<f32>> = Vec::new();
-        for value in self.graph.values() {
-            values.push(self.evaluate(value, &values, step)?);
-            for input in self.graph.node(value).op.inputs() {
-                if self.last_readers[input.index()] == value {
-                    values[input.index()] = Vec::new();
-                }
-            }
-        }
+        let Some(isa) = self.isa else { return reference::run(self, step) };
+        let mut workspace = self.workspaces.lock().pop().unwrap_or_default();
+        let outcome = self.workers.run(|team| workspace.run(Context { team, isa }, self, step));
+        self.workspaces.lock().push(workspace);
+        outcome
+    }
+}
+
+impl CpuProgram {
+    fn matrix(&self, weight: Weight) -> Result<Matrix> {
+        Matrix::borrow(weight, &self.bindings.weights[&weight.id])
+    }
+
+    fn write_outputs(&self, values: &[Vec<f32>]) -> Result<()> {
         for (value, buffer) in self.graph.outputs().iter().zip(&self.bindings.outputs) {
             let output: &[u8] = bytemuck::cast_slice(&values[value.index()]);
             buffer.host()?.slice(0, output.len())?.write()?.copy_from_slice(output);
         }
         Ok(())
-    }
-}
-
-impl CpuProgram {
-    fn evaluate(&self, value: Value, values: &[Vec<f32>], step: Step<'_>) -> Result<Vec<f32>> {
-        let Bindings { tokens, weights, caches, cache_type, inputs, .. } = &self.bindings;
-        let node = self.graph.node(value);
-        let at = |value: Value| values[value.index()].as_slice();
-        let width = |value: Value| self.graph.node(value).width;
-        let matrix = |weight: crate::graph::Weight| ops::Matrix::borrow(weight, &weights[&weight.id]);
-        Ok(match node.op {
-            Op::Input { slot } => {
-                bytemuck::pod_collect_to_vec(&inputs[slot].host()?.slice(0, 4 * tokens * node.width)?.read()?)
-            }
-            Op::Embed { table, first, .. } => ops::embed(&matrix(table)?, first, step.tokens),
-            Op::RmsNorm { x, norm } => ops::rms_norm(at(x), &matrix(norm.gain)?.row(0), norm),
-            Op::MatMul { x, weight } => ops::matmul(at(x), &matrix(weight)?, 0..weight.rows),
-            Op::Bias { x, bias } => at(x).iter().zip(matrix(bias)?.row(0).iter().cycle()).map(|(x, b)| x + b).collect(),
-            Op::Scale { x, factor } => at(x).iter().map(|x| x * factor).collect(),
-            Op::Angles { ref frequencies, divisors, magnitude } => {
-                let divisors = divisors.map(matrix).transpose()?.map(|divisors| divisors.row(0));
-                ops::angles(step.position..step.position + tokens, frequencies, divisors.as_deref(), magnitude)
-            }
-            Op::Rope { x, angles, head_size, pairing } => {
-                ops::rope(at(x), node.width, at(angles), width(angles), head_size, pairing)
-            }
-            Op::Attention { q, k, v, heads, cache } => {
-                attention::attend([at(q), at(k), at(v)], heads, &caches[&cache], *cache_type, step.position)?
-            }
-            Op::Gated { gate, up, activation } => ops::gated(at(gate), at(up), activation),
-            Op::Add { a, b } => at(a).iter().zip(at(b)).map(|(a, b)| a + b).collect(),
-            Op::TopK { x, count } => at(x).chunks(width(x)).flat_map(|row| ops::top_k(row, count)).collect(),
-            Op::Route { x, count, normalise } => {
-                at(x).chunks(width(x)).flat_map(|row| ops::route(row, count, normalise)).collect()
-            }
-            Op::Mixture { x, routes, experts } => {
-                let stacks = [matrix(experts.gate)?, matrix(experts.up)?, matrix(experts.down)?];
-                let rows = at(x).chunks(width(x)).zip(at(routes).chunks(width(routes)));
-                rows.flat_map(|(x, routes)| ops::mixture(x, routes, &stacks, experts)).collect()
-            }
-        })
     }
 }

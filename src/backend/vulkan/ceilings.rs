@@ -2,14 +2,13 @@
 
 use std::time::Instant;
 
-use serde::Serialize;
-
 use super::{
     VulkanBackend,
     kernel::{Constant, Dispatch, Kernel, parameters},
     program::Recording,
     schedule::Command,
 };
+pub use crate::backend::Ceilings;
 use crate::{
     Result,
     backend::{Backend, Transfer},
@@ -19,16 +18,6 @@ use crate::{
 /// Loads of 16 bytes, and multiply-adds, in one round of one invocation of ceiling.comp.
 const LOADS: usize = 8;
 const MULTIPLY_ADDS: usize = 256;
-
-/// The rates of kernels that do one thing only.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Ceilings {
-    /// Bytes a second that a kernel reads from the device's memory.
-    pub read_bytes_per_second: f64,
-    /// Operations a second in `f32`. Matrix units and 8-bit products can go beyond it.
-    pub flops: f64,
-}
 
 impl VulkanBackend {
     /// Measures the device, for about a second.

@@ -5,38 +5,12 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::{
-    Result,
-    backend::Shard,
-    graph::{Activation, Experts, Norm, Pairing, Weight},
-    host::ReadGuard,
+    backend::cpu::matrix::Matrix,
+    graph::{Activation, Experts, Norm, Pairing},
 };
 
-/// A weight whose shards are borrowed for one operation.
-pub(super) struct Matrix {
-    weight: Weight,
-    shards: Vec<(Range<usize>, ReadGuard)>,
-}
-
-impl Matrix {
-    pub fn borrow(weight: Weight, shards: &[Shard]) -> Result<Self> {
-        let shards = shards.iter().map(|shard| Ok((shard.rows.clone(), shard.buffer.host()?.read()?)));
-        Ok(Self { weight, shards: shards.collect::<Result<_>>()? })
-    }
-
-    pub fn row(&self, row: usize) -> Vec<f32> {
-        let mut weights = vec![0.0; self.weight.columns];
-        self.decode(row, &mut weights);
-        weights
-    }
-
-    fn decode(&self, row: usize, weights: &mut [f32]) {
-        let (rows, bytes) = &self.shards[self.shards.partition_point(|(rows, _)| rows.end <= row)];
-        self.weight.dtype.decode(&bytes[(row - rows.start) * self.weight.row_bytes()..], weights);
-    }
-}
-
 /// Sixteen running sums, which the compiler keeps in vector registers.
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
     let mut sums = [0.0; 16];
     for (a, b) in a.iter().zip(b) {

@@ -8,7 +8,10 @@ use rayon::prelude::*;
 use super::ops::dot;
 use crate::{
     Result,
-    backend::{Buffer, Cache, CacheType},
+    backend::{
+        Buffer, Cache, CacheType,
+        cpu::cache::{first_seen, store},
+    },
     graph::Heads,
 };
 
@@ -20,15 +23,14 @@ pub(super) fn attend(
     position: usize,
 ) -> Result<Vec<f32>> {
     let width = heads.cache_width();
-    let first_seen = |position: usize| heads.window.map_or(0, |window| (position + 1).saturating_sub(window));
-    let (start, ring) = (first_seen(position), cache.rows(cache_type.row_bytes(width)));
+    let (start, ring) = (first_seen(heads, position), cache.rows(cache_type.row_bytes(width)));
     let keys = append(&cache.keys, cache_type, width, ring, start..position, k)?;
     let values = append(&cache.values, cache_type, width, ring, start..position, v)?;
     let mut out = vec![0.0; q.len()];
     out.par_chunks_mut(heads.size).zip(q.par_chunks(heads.size)).enumerate().for_each(|(index, (out, query))| {
         let (token, head) = (index / heads.queries, index % heads.queries);
         let column = head / (heads.queries / heads.keys) * heads.size;
-        let skipped = first_seen(position + token) - start;
+        let skipped = first_seen(heads, position + token) - start;
         let visible = keys.chunks(width).take(position + token + 1 - start).skip(skipped);
         let scores: Vec<f32> = visible.map(|key| dot(query, &key[column..][..heads.size]) * heads.scale).collect();
         let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -53,35 +55,12 @@ fn append(
     fresh: &[f32],
 ) -> Result<Vec<f32>> {
     let row_bytes = cache_type.row_bytes(width);
-    let mut bytes = buffer.host()?.write()?;
-    for (position, row) in (earlier.end..).zip(fresh.chunks(width)) {
-        encode_cache_row(cache_type, row, &mut bytes[position % ring * row_bytes..][..row_bytes]);
-    }
+    let bytes = store(buffer, cache_type, width, ring, earlier.end, fresh)?;
     let mut all = vec![0.0; earlier.len() * width + fresh.len()];
     for (position, row) in (earlier.start..).zip(all.chunks_mut(width)) {
         decode(cache_type, &bytes[position % ring * row_bytes..][..row_bytes], row);
     }
     Ok(all)
-}
-
-pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut [u8]) {
-    match cache_type {
-        CacheType::F16 => {
-            for (bytes, &number) in stored.as_chunks_mut().0.iter_mut().zip(row) {
-                *bytes = f16::from_f32(number).to_le_bytes();
-            }
-        }
-        CacheType::Q8_0 => {
-            let (quants, scales) = stored.split_at_mut(row.len());
-            for ((block, quants), scale) in row.chunks(32).zip(quants.chunks_mut(32)).zip(scales.as_chunks_mut().0) {
-                let peak = block.iter().fold(1e-30, |peak: f32, number| peak.max(number.abs()));
-                *scale = (peak / 127.0).to_le_bytes();
-                for (quant, number) in quants.iter_mut().zip(block) {
-                    *quant = (number * (127.0 / peak)).round_ties_even() as i8 as u8;
-                }
-            }
-        }
-    }
 }
 
 fn decode(cache_type: CacheType, stored: &[u8], row: &mut [f32]) {

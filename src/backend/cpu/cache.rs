@@ -1,0 +1,52 @@
+//! Writes keys and values to a cache.
+
+use half::f16;
+
+use crate::{
+    Result,
+    backend::{Buffer, CacheType},
+    graph::Heads,
+    host::WriteGuard,
+};
+
+/// The earliest position that a query at `position` attends to.
+pub(super) fn first_seen(heads: Heads, position: usize) -> usize {
+    heads.window.map_or(0, |window| (position + 1).saturating_sub(window))
+}
+
+/// Stores `fresh` rows from `position` on, in a `ring` of that many rows. Returns the whole cache.
+pub(super) fn store(
+    buffer: &Buffer,
+    cache_type: CacheType,
+    width: usize,
+    ring: usize,
+    position: usize,
+    fresh: &[f32],
+) -> Result<WriteGuard> {
+    let row_bytes = cache_type.row_bytes(width);
+    let mut bytes = buffer.host()?.write()?;
+    for (position, row) in (position..).zip(fresh.chunks(width)) {
+        encode_cache_row(cache_type, row, &mut bytes[position % ring * row_bytes..][..row_bytes]);
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut [u8]) {
+    match cache_type {
+        CacheType::F16 => {
+            for (bytes, &number) in stored.as_chunks_mut().0.iter_mut().zip(row) {
+                *bytes = f16::from_f32(number).to_le_bytes();
+            }
+        }
+        CacheType::Q8_0 => {
+            let (quants, scales) = stored.split_at_mut(row.len());
+            for ((block, quants), scale) in row.chunks(32).zip(quants.chunks_mut(32)).zip(scales.as_chunks_mut().0) {
+                let peak = block.iter().fold(1e-30, |peak: f32, number| peak.max(number.abs()));
+                *scale = (peak / 127.0).to_le_bytes();
+                for (quant, number) in quants.iter_mut().zip(block) {
+                    *quant = (number * (127.0 / peak)).round_ties_even() as i8 as u8;
+                }
+            }
+        }
+    }
+}

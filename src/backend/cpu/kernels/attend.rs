@@ -1,0 +1,169 @@
+//! Attention for one token, reading the cache where it lies.
+//!
+//! Positions go by in tiles, under a running softmax. Query heads that share keys take each tile in
+//! turn, while it is in the first cache.
+
+use std::{array::from_fn, ops::Range};
+
+use super::{
+    gate::exp,
+    simd::{Isa, Kernel, Simd},
+};
+use crate::quant::{long_at, word_at};
+
+/// The most query heads in one call.
+pub(crate) const MAX_QUERIES: usize = 8;
+const TILE: usize = 32;
+
+/// One head's part of a cache.
+pub(crate) struct Head<'a> {
+    pub keys: &'a [u8],
+    pub values: &'a [u8],
+    /// A position's row is its remainder by this.
+    pub rows: usize,
+    pub row_bytes: usize,
+    /// Where a row's scales start, if it holds bytes and not halves.
+    pub scales_at: Option<usize>,
+    pub columns: Range<usize>,
+}
+
+pub(crate) struct Attend<'a> {
+    pub head: Head<'a>,
+    pub positions: Range<usize>,
+    pub scale: f32,
+    pub queries: &'a [f32],
+    pub out: &'a mut [f32],
+}
+
+impl Attend<'_> {
+    pub fn run(self, isa: Isa) {
+        if self.head.scales_at.is_some() { isa.run(Typed::<true>(self)) } else { isa.run(Typed::<false>(self)) }
+    }
+}
+
+struct Typed<'a, const BYTES: bool>(Attend<'a>);
+
+impl<const BYTES: bool> Kernel for Typed<'_, BYTES> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let Attend { head, positions, scale, queries, out } = self.0;
+        let size = head.columns.len();
+        let mut softmaxes = [Softmax { peak: f32::MIN, total: 0.0 }; MAX_QUERIES];
+        out.fill(0.0);
+        for first in positions.clone().step_by(TILE) {
+            let count = TILE.min(positions.end - first);
+            let starts = head.starts(first, count);
+            let fours = &starts.as_chunks::<4>().0[..count.div_ceil(4)];
+            for &start in &starts[..count] {
+                for at in head.bytes::<BYTES>().step_by(64) {
+                    s.prefetch(head.values, start + at);
+                    s.prefetch(head.keys, start + at + TILE * head.row_bytes);
+                }
+            }
+            for ((query, out), softmax) in queries.chunks(size).zip(out.chunks_mut(size)).zip(&mut softmaxes) {
+                let mut scores = [0.0; TILE];
+                for (&starts, scores) in fours.iter().zip(scores.as_chunks_mut().0) {
+                    *scores = head.four::<BYTES>(head.keys, starts).dots(s, query).map(|dot| dot * scale);
+                }
+                softmax.advance(&mut scores, count, out);
+                for (&starts, &weights) in fours.iter().zip(scores.as_chunks().0) {
+                    head.four::<BYTES>(head.values, starts).add_weighted(s, weights, out);
+                }
+            }
+        }
+        for (out, softmax) in out.chunks_mut(size).zip(softmaxes) {
+            out.iter_mut().for_each(|out| *out /= softmax.total);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Softmax {
+    peak: f32,
+    total: f32,
+}
+
+impl Softmax {
+    /// Turns `count` scores into weights and the rest into zeros. Rescales `sums` to any new peak.
+    #[inline(always)]
+    fn advance(&mut self, scores: &mut [f32; TILE], count: usize, sums: &mut [f32]) {
+        let peak = scores[..count].iter().fold(self.peak, |peak, &score| peak.max(score));
+        if peak > self.peak {
+            let shrink = exp(self.peak - peak);
+            sums.iter_mut().for_each(|sum| *sum *= shrink);
+            *self = Self { peak, total: self.total * shrink };
+        }
+        let mut totals = [0.0; 8];
+        for (i, score) in scores.iter_mut().enumerate() {
+            *score = if i < count { exp(*score - peak) } else { 0.0 };
+        }
+        for eight in scores.as_chunks::<8>().0 {
+            totals = from_fn(|i| totals[i] + eight[i]);
+        }
+        self.total += totals.iter().sum::<f32>();
+    }
+}
+
+impl Head<'_> {
+    /// Where the rows of a tile start. Those past `count` repeat the last.
+    #[inline(always)]
+    fn starts(&self, first: usize, count: usize) -> [usize; TILE] {
+        let first = first % self.rows;
+        let wrap = |row: usize| if row < self.rows { row } else { row - self.rows };
+        from_fn(|i| wrap(first + i.min(count - 1)) * self.row_bytes)
+    }
+
+    /// Within a row.
+    #[inline(always)]
+    fn bytes<const BYTES: bool>(&self) -> Range<usize> {
+        if BYTES { self.columns.clone() } else { 2 * self.columns.start..2 * self.columns.end }
+    }
+
+    #[inline(always)]
+    fn four<'a, const BYTES: bool>(&self, cache: &'a [u8], starts: [usize; 4]) -> FourRows<'a, BYTES> {
+        let (bytes, scales_at) = (self.bytes::<BYTES>(), self.scales_at.map_or(0, |at| at + self.columns.start / 8));
+        let mut rows = FourRows { numbers: [&[]; 4], scales: [&[]; 4] };
+        unrolled!(i in [0, 1, 2, 3] {
+            rows.numbers[i] = &cache[starts[i] + bytes.start..][..bytes.len()];
+            if BYTES {
+                rows.scales[i] = &cache[starts[i] + scales_at..][..bytes.len() / 8];
+            }
+        });
+        rows
+    }
+}
+
+/// A head's keys, or values, at four positions.
+struct FourRows<'a, const BYTES: bool> {
+    numbers: [&'a [u8]; 4],
+    scales: [&'a [u8]; 4],
+}
+
+impl<const BYTES: bool> FourRows<'_, BYTES> {
+    #[inline(always)]
+    fn eight<S: Simd>(&self, s: S, row: usize, eight: usize) -> S::Floats {
+        if !BYTES {
+            return s.widen_halves(&self.numbers[row].as_chunks::<16>().0[eight]);
+        }
+        let scale = f32::from_bits(word_at(&self.scales[row].as_chunks::<4>().0[eight / 4], 0));
+        s.mul(s.widen_bytes(long_at(&self.numbers[row].as_chunks::<8>().0[eight], 0)), s.splat(scale))
+    }
+
+    #[inline(always)]
+    fn dots<S: Simd>(&self, s: S, query: &[f32]) -> [f32; 4] {
+        let mut sums = [s.splat(0.0); 4];
+        for (eight, query) in query.as_chunks::<8>().0.iter().enumerate() {
+            unrolled!(row in [0, 1, 2, 3] { sums[row] = s.mul_add(self.eight(s, row, eight), s.floats(query), sums[row]) });
+        }
+        [s.sum(sums[0]), s.sum(sums[1]), s.sum(sums[2]), s.sum(sums[3])]
+    }
+
+    #[inline(always)]
+    fn add_weighted<S: Simd>(&self, s: S, weights: [f32; 4], out: &mut [f32]) {
+        for (eight, out) in out.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            let mut sum = s.floats(out);
+            unrolled!(row in [0, 1, 2, 3] { sum = s.mul_add(self.eight(s, row, eight), s.splat(weights[row]), sum) });
+            *out = s.lanes(sum);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! K-quants.
+
+use super::{EACH_BYTE, Factors, Format, Grain, Layout, Quants, Simd, half};
+use crate::quant::{long_at, short_at, word_at};
+
+#[inline(always)]
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+/// `scales` and `minima` have a byte each. Their two factors start at byte `at`.
+#[inline(always)]
+fn with_minima<S: Simd>(s: S, block: &[u8], at: usize, scales: u64, minima: u64) -> Factors<S> {
+    let negative = s.splat_half(short_at(block, at + 2) ^ 0x8000);
+    Factors {
+        scales: s.mul(half(s, block, at), s.widen_bytes(scales)),
+        offsets: s.mul(negative, s.widen_bytes(minima)),
+    }
+}
+
+#[inline(always)]
+fn six_bit_factors<S: Simd>(s: S, block: &[u8]) -> Factors<S> {
+    let (scales, minima, nibbles) = (word_at(block, 4), word_at(block, 8), word_at(block, 12));
+    let unpack = |early: u32, nibbles: u32| join(early & 0x3f3f_3f3f, nibbles & 0x0f0f_0f0f | early >> 2 & 0x3030_3030);
+    with_minima(s, block, 0, unpack(scales, nibbles), unpack(minima, nibbles >> 4))
+}
+
+/// A group's field of `width` bits, moved to bit `to`. Groups share 32 bytes until these are full.
+#[inline(always)]
+fn field<S: Simd>(s: S, bytes: &[u8], group: usize, width: usize, to: usize) -> S::Bytes {
+    s.move_bits(s.bytes(&bytes[group * width / 8 * 32..]), group * width % 8, to, width)
+}
+
+pub struct Q2_K;
+
+impl Format for Q2_K {
+    const LAYOUT: Layout = Layout { bytes: 84, grain: Grain::Runs, quants: Quants::Bits(2), offsets: true };
+
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S> {
+        let both = long_at(block, 8 * part);
+        with_minima(s, block, 80, both & (15 * EACH_BYTE), both >> 4 & (15 * EACH_BYTE))
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes {
+        field(s, &block[16..], group, 2, 0)
+    }
+}
+
+pub struct Q3_K;
+
+impl Format for Q3_K {
+    const LAYOUT: Layout = Layout { bytes: 110, grain: Grain::Runs, quants: Quants::Bits(3), offsets: true };
+
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S> {
+        let (low, high) = (long_at(block, 96) >> (4 * part), word_at(block, 104) >> (4 * part));
+        let scales = s.widen_bytes(low & (15 * EACH_BYTE) | (join(high, high >> 2) & (3 * EACH_BYTE)) << 4);
+        Factors::centred(s, s.mul(half(s, block, 108), s.add(scales, s.splat(-32.0))), 4.0)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes {
+        s.add_bytes(field(s, &block[32..], group, 2, 0), field(s, block, group, 1, 2))
+    }
+}
+
+pub struct Q4_K;
+
+impl Format for Q4_K {
+    const LAYOUT: Layout = Layout { bytes: 144, grain: Grain::Groups, quants: Quants::Bits(4), offsets: true };
+
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
+        six_bit_factors(s, block)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes {
+        field(s, &block[16..], group, 4, 0)
+    }
+}
+
+pub struct Q5_K;
+
+impl Format for Q5_K {
+    const LAYOUT: Layout = Layout { bytes: 176, grain: Grain::Groups, quants: Quants::Bits(5), offsets: true };
+
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
+        six_bit_factors(s, block)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes {
+        s.add_bytes(field(s, &block[48..], group, 4, 0), field(s, &block[16..], group, 1, 4))
+    }
+}
+
+pub struct Q6_K;
+
+impl Format for Q6_K {
+    const LAYOUT: Layout = Layout { bytes: 210, grain: Grain::Runs, quants: Quants::Bits(6), offsets: true };
+
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S> {
+        Factors::centred(s, s.mul(half(s, block, 208), s.widen_bytes(long_at(block, 192 + 8 * part))), 32.0)
+    }
+
+    #[inline(always)]
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes {
+        let nibbles = s.move_bits(s.bytes(&block[group / 4 * 64 + group % 2 * 32..]), group / 2 % 2 * 4, 0, 4);
+        s.add_bytes(nibbles, field(s, &block[128..], group, 2, 4))
+    }
+}

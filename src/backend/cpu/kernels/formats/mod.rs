@@ -1,0 +1,65 @@
+//! Unpacks each quantised format to bytes, 32 weights at a time. `quant` describes the layouts.
+#![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "named as in `DType`")]
+
+mod iq;
+mod k;
+mod small;
+
+pub(super) use self::{iq::*, k::*, small::*};
+use super::simd::{Quants, Simd};
+use crate::quant::short_at;
+
+const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+
+/// A weight is `scale * quant + offset`. A group is 32 consecutive weights, and a run is 16.
+pub(super) trait Format {
+    const LAYOUT: Layout;
+
+    /// Eight of the block's scales and offsets. Only [`Grain::Runs`] has a second `part`.
+    fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S>;
+
+    fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes;
+}
+
+pub(super) struct Layout {
+    /// In a block.
+    pub bytes: usize,
+    pub grain: Grain,
+    pub quants: Quants,
+    /// Whether they can be other than zero.
+    pub offsets: bool,
+}
+
+/// Which weights share a scale.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Grain {
+    /// A whole block, which is one group. Its factors fill all lanes.
+    Block,
+    /// Each of 8 groups.
+    Groups,
+    /// Each of 16 runs.
+    Runs,
+}
+
+pub(super) struct Factors<S: Simd> {
+    pub scales: S::Floats,
+    pub offsets: S::Floats,
+}
+
+impl<S: Simd> Factors<S> {
+    #[inline(always)]
+    fn plain(s: S, scales: S::Floats) -> Self {
+        Self { scales, offsets: s.splat(0.0) }
+    }
+
+    /// For quants of which `zero` stands for nothing.
+    #[inline(always)]
+    fn centred(s: S, scales: S::Floats, zero: f32) -> Self {
+        Self { scales, offsets: s.mul(scales, s.splat(-zero)) }
+    }
+}
+
+#[inline(always)]
+fn half<S: Simd>(s: S, block: &[u8], at: usize) -> S::Floats {
+    s.splat_half(short_at(block, at))
+}
