@@ -1,5 +1,7 @@
 //! Quantised weights times a few tokens: one row after another, straight from memory.
 
+use std::array::from_fn;
+
 use super::{
     Batch, LOOKAHEAD, Product,
     batch::Group,
@@ -50,23 +52,47 @@ impl<'a> Inputs<'a> {
 }
 
 #[inline(always)]
-fn dot<S: Simd, F: Format>(s: S, block: &[u8], group: usize, inputs: &Group) -> S::Floats {
-    s.dot(F::LAYOUT.quants, &[F::quants(s, block, group)], &[s.bytes(&inputs.0)])
+fn prefetch<S: Simd>(s: S, blocks: &[u8]) {
+    for line in 0..blocks.len().div_ceil(64) {
+        s.prefetch(blocks, LOOKAHEAD + 64 * line);
+    }
+}
+
+/// The dot products of four groups, each given by its block and its index there.
+#[inline(always)]
+fn four_dots<S: Simd, F: Format>(s: S, groups: [(&[u8], usize); 4], inputs: &[Group]) -> S::Floats {
+    let (mut w, mut x) = ([s.repeat_word(0); 4], [s.repeat_word(0); 4]);
+    unrolled!(i in [0, 1, 2, 3] { (w[i], x[i]) = (F::quants(s, groups[i].0, groups[i].1), s.bytes(&inputs[i].0)) });
+    s.four_dots(F::LAYOUT.quants, w, x)
 }
 
 #[inline(always)]
 fn small_blocks<S: Simd, F: Format>(s: S, row: &[u8], x: &Inputs) -> f32 {
+    let bytes = F::LAYOUT.bytes;
+    let x_factors = x.scales.as_chunks::<4>().0.iter().zip(x.sums.as_chunks::<4>().0);
+    let inputs = x.groups.as_chunks::<4>().0.iter().zip(x_factors);
     let (mut scaled, mut offsets) = (s.splat(0.0), s.splat(0.0));
-    for (block, i) in row.chunks_exact(F::LAYOUT.bytes).zip(0..x.groups.len()) {
-        s.prefetch(block, LOOKAHEAD);
-        let factors = F::factors(s, block, 0);
-        scaled = s.mul_add(dot::<S, F>(s, block, 0, &x.groups[i]), s.mul(factors.scales, s.splat(x.scales[i])), scaled);
+    for (blocks, (groups, (x_scales, x_sums))) in row.chunks_exact(4 * bytes).zip(inputs) {
+        prefetch(s, blocks);
+        let (factors, dots) =
+            (F::factors(s, blocks, 0), four_dots::<S, F>(s, from_fn(|i| (&blocks[i * bytes..], 0)), groups));
+        scaled = s.mul_add(dots, s.mul(factors.scales, s.four_twice(x_scales)), scaled);
         if F::LAYOUT.offsets {
-            offsets = s.mul_add(factors.offsets, s.splat(x.sums[i]), offsets);
+            offsets = s.mul_add(factors.offsets, s.four_twice(x_sums), offsets);
         }
     }
-    // Every lane of the offsets holds their whole sum.
-    s.sum(s.mul_add(offsets, s.splat(0.125), scaled))
+    // The offsets of four blocks are in two lanes each, and those of a single block in all eight.
+    for i in x.groups.len() / 4 * 4..x.groups.len() {
+        let block = &row[i * bytes..][..bytes];
+        prefetch(s, block);
+        let factors = F::factors(s, block, 0);
+        let dot = s.dot(F::LAYOUT.quants, &[F::quants(s, block, 0)], &[s.bytes(&x.groups[i].0)]);
+        scaled = s.mul_add(dot, s.mul(factors.scales, s.splat(x.scales[i])), scaled);
+        if F::LAYOUT.offsets {
+            offsets = s.mul_add(factors.offsets, s.splat(x.sums[i] / 4.0), offsets);
+        }
+    }
+    s.sum(if F::LAYOUT.offsets { s.mul_add(offsets, s.splat(0.5), scaled) } else { scaled })
 }
 
 #[inline(always)]
@@ -78,9 +104,7 @@ fn large_blocks<S: Simd, F: Format>(s: S, row: &[u8], x: &Inputs) -> f32 {
     // Two sums, so that one's multiply-add need not wait for the other's.
     let mut sums = [s.splat(0.0); 2];
     for (block, (groups, (x_scales, x_sums))) in row.chunks_exact(F::LAYOUT.bytes).zip(inputs) {
-        for line in 0..F::LAYOUT.bytes.div_ceil(64) {
-            s.prefetch(block, LOOKAHEAD + 64 * line);
-        }
+        prefetch(s, block);
         let mut scales = [s.splat(0.0); 2];
         for part in 0..parts {
             let factors = F::factors(s, block, part);
@@ -89,10 +113,13 @@ fn large_blocks<S: Simd, F: Format>(s: S, row: &[u8], x: &Inputs) -> f32 {
                 sums[part] = s.mul_add(factors.offsets, s.floats(&x_sums[8 * part..]), sums[part]);
             }
         }
-        unrolled!(group in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let first = group * parts;
-            let scale = s.spread(scales[first / 8], first % 8, first % 8 + parts - 1);
-            sums[group % 2] = s.mul_add(dot::<S, F>(s, block, group, &groups[group]), scale, sums[group % 2]);
+        unrolled!(side in [0, 1] {
+            let dots = four_dots::<S, F>(s, from_fn(|i| (block, 4 * side + i)), &groups[4 * side..]);
+            let scales = match parts {
+                2 => s.permute(scales[side], [0, 2, 4, 6, 1, 3, 5, 7]),
+                _ => s.permute(scales[0], from_fn(|lane| (4 * side + lane % 4) as u32)),
+            };
+            sums[side] = s.mul_add(dots, scales, sums[side]);
         });
     }
     s.sum(s.add(sums[0], sums[1]))

@@ -49,7 +49,7 @@ fn assert_matches_decoding(dtype: DType, weights: &[u8], x: &[f32], columns: usi
 fn products_match_the_plain_decoders_in_every_instruction_set() {
     let mut random = Rng::with_seed(1);
     for &dtype in DType::ALL {
-        let columns = if dtype.is_float() { 43 } else { 3 * dtype.block_weights() };
+        let columns = if dtype.is_float() { 43 } else { 7 * dtype.block_weights() };
         let weights = random_weights(dtype, 11 * columns, &mut random);
         for tokens in [1, 3, 4, BATCH_TOKENS] {
             assert_matches_decoding(dtype, &weights, &exact_inputs(tokens * columns, &mut random), columns);

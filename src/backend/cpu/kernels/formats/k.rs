@@ -1,28 +1,18 @@
 //! K-quants.
 
 use super::{EACH_BYTE, Factors, Format, Grain, Layout, Quants, Simd, half};
-use crate::quant::{long_at, short_at, word_at};
+use crate::quant::{long_at, word_at};
 
 #[inline(always)]
 fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-/// `scales` and `minima` have a byte each. Their two factors start at byte `at`.
+/// The factors of `scales` and `minima` start at byte `at`.
 #[inline(always)]
-fn with_minima<S: Simd>(s: S, block: &[u8], at: usize, scales: u64, minima: u64) -> Factors<S> {
-    let negative = s.splat_half(short_at(block, at + 2) ^ 0x8000);
-    Factors {
-        scales: s.mul(half(s, block, at), s.widen_bytes(scales)),
-        offsets: s.mul(negative, s.widen_bytes(minima)),
-    }
-}
-
-#[inline(always)]
-fn six_bit_factors<S: Simd>(s: S, block: &[u8]) -> Factors<S> {
-    let (scales, minima, nibbles) = (word_at(block, 4), word_at(block, 8), word_at(block, 12));
-    let unpack = |early: u32, nibbles: u32| join(early & 0x3f3f_3f3f, nibbles & 0x0f0f_0f0f | early >> 2 & 0x3030_3030);
-    with_minima(s, block, 0, unpack(scales, nibbles), unpack(minima, nibbles >> 4))
+fn with_minima<S: Simd>(s: S, block: &[u8], at: usize, [scales, minima]: [S::Floats; 2]) -> Factors<S> {
+    let minima = s.mul(half(s, block, at + 2), minima);
+    Factors { scales: s.mul(half(s, block, at), scales), offsets: s.mul(minima, s.splat(-1.0)) }
 }
 
 /// A group's field of `width` bits, moved to bit `to`. Groups share 32 bytes until these are full.
@@ -39,7 +29,7 @@ impl Format for Q2_K {
     #[inline(always)]
     fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S> {
         let both = long_at(block, 8 * part);
-        with_minima(s, block, 80, both & (15 * EACH_BYTE), both >> 4 & (15 * EACH_BYTE))
+        with_minima(s, block, 80, [s.widen_bytes(both & (15 * EACH_BYTE)), s.widen_bytes(both >> 4 & (15 * EACH_BYTE))])
     }
 
     #[inline(always)]
@@ -73,7 +63,7 @@ impl Format for Q4_K {
 
     #[inline(always)]
     fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        six_bit_factors(s, block)
+        with_minima(s, block, 0, s.scales_and_minima(block))
     }
 
     #[inline(always)]
@@ -89,7 +79,7 @@ impl Format for Q5_K {
 
     #[inline(always)]
     fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        six_bit_factors(s, block)
+        with_minima(s, block, 0, s.scales_and_minima(block))
     }
 
     #[inline(always)]

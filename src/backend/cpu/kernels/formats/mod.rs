@@ -16,6 +16,8 @@ pub(super) trait Format {
     const LAYOUT: Layout;
 
     /// Eight of the block's scales and offsets. Only [`Grain::Runs`] has a second `part`.
+    ///
+    /// With [`Grain::Block`] it takes one block or four, whose factors repeat across the lanes.
     fn factors<S: Simd>(s: S, block: &[u8], part: usize) -> Factors<S>;
 
     fn quants<S: Simd>(s: S, block: &[u8], group: usize) -> S::Bytes;
@@ -33,7 +35,7 @@ pub(super) struct Layout {
 /// Which weights share a scale.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Grain {
-    /// A whole block, which is one group. Its factors fill all lanes.
+    /// A whole block, which is one group.
     Block,
     /// Each of 8 groups.
     Groups,

@@ -1,7 +1,18 @@
 //! Blocks of 32 weights.
 
-use super::{Factors, Format, Grain, Layout, Quants, Simd, half};
-use crate::quant::{grids, microscaling, word_at};
+use std::array::from_fn;
+
+use super::{Factors, Format, Grain, Layout, Quants, Simd};
+use crate::quant::{grids, microscaling, short_at, word_at};
+
+/// The half-precision number at byte `at` of one block, or of each of four.
+#[inline(always)]
+fn halves<S: Simd, F: Format>(s: S, blocks: &[u8], at: usize) -> S::Floats {
+    if blocks.len() == F::LAYOUT.bytes {
+        return s.splat_half(short_at(blocks, at));
+    }
+    s.four_halves_twice(from_fn(|i| short_at(blocks, i * F::LAYOUT.bytes + at)))
+}
 
 /// 32 fifth bits, and then 16 bytes of nibbles.
 #[inline(always)]
@@ -15,8 +26,8 @@ impl Format for Q4_0 {
     const LAYOUT: Layout = Layout { bytes: 18, grain: Grain::Block, quants: Quants::Bits(4), offsets: true };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors::centred(s, half(s, block, 0), 8.0)
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors::centred(s, halves::<S, Self>(s, blocks, 0), 8.0)
     }
 
     #[inline(always)]
@@ -31,8 +42,8 @@ impl Format for Q4_1 {
     const LAYOUT: Layout = Layout { bytes: 20, grain: Grain::Block, quants: Quants::Bits(4), offsets: true };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors { scales: half(s, block, 0), offsets: half(s, block, 2) }
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors { scales: halves::<S, Self>(s, blocks, 0), offsets: halves::<S, Self>(s, blocks, 2) }
     }
 
     #[inline(always)]
@@ -47,8 +58,8 @@ impl Format for Q5_0 {
     const LAYOUT: Layout = Layout { bytes: 22, grain: Grain::Block, quants: Quants::Bits(5), offsets: true };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors::centred(s, half(s, block, 0), 16.0)
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors::centred(s, halves::<S, Self>(s, blocks, 0), 16.0)
     }
 
     #[inline(always)]
@@ -63,8 +74,8 @@ impl Format for Q5_1 {
     const LAYOUT: Layout = Layout { bytes: 24, grain: Grain::Block, quants: Quants::Bits(5), offsets: true };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors { scales: half(s, block, 0), offsets: half(s, block, 2) }
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors { scales: halves::<S, Self>(s, blocks, 0), offsets: halves::<S, Self>(s, blocks, 2) }
     }
 
     #[inline(always)]
@@ -79,8 +90,8 @@ impl Format for Q8_0 {
     const LAYOUT: Layout = Layout { bytes: 34, grain: Grain::Block, quants: Quants::Signed, offsets: false };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors::plain(s, half(s, block, 0))
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors::plain(s, halves::<S, Self>(s, blocks, 0))
     }
 
     #[inline(always)]
@@ -95,8 +106,8 @@ impl Format for IQ4_NL {
     const LAYOUT: Layout = Layout { bytes: 18, grain: Grain::Block, quants: Quants::Signed, offsets: false };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors::plain(s, half(s, block, 0))
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        Factors::plain(s, halves::<S, Self>(s, blocks, 0))
     }
 
     #[inline(always)]
@@ -111,8 +122,9 @@ impl Format for MXFP4 {
     const LAYOUT: Layout = Layout { bytes: 17, grain: Grain::Block, quants: Quants::Signed, offsets: false };
 
     #[inline(always)]
-    fn factors<S: Simd>(s: S, block: &[u8], _: usize) -> Factors<S> {
-        Factors::plain(s, s.splat(microscaling::fp4_scale(block[0])))
+    fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
+        let scales: [f32; 4] = from_fn(|i| microscaling::fp4_scale(blocks[i * Self::LAYOUT.bytes % blocks.len()]));
+        Factors::plain(s, s.four_twice(&scales))
     }
 
     #[inline(always)]

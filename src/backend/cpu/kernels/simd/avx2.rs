@@ -22,6 +22,19 @@ impl Avx2 {
         // SAFETY: `self` proves the instructions.
         unsafe { enabled(self, kernel) }
     }
+
+    /// The sums of neighbouring products, in 16 bits each.
+    #[inline(always)]
+    fn pairs(self, quants: Quants, weights: __m256i, inputs: __m256i) -> __m256i {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            match quants {
+                // The instruction's first factor is unsigned, so its signs go to the second.
+                Quants::Signed => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
+                Quants::Bits(_) => _mm256_maddubs_epi16(weights, inputs),
+            }
+        }
+    }
 }
 
 #[inline(always)]
@@ -140,18 +153,54 @@ impl Simd for Avx2 {
         unsafe {
             let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
             for i in 0..weights.len() {
-                let (w, x) = match quants {
-                    // The instruction's first factor is unsigned, so its signs go to the second.
-                    Quants::Signed => (_mm256_abs_epi8(weights[i]), _mm256_sign_epi8(inputs[i], weights[i])),
-                    Quants::Bits(_) => (weights[i], inputs[i]),
-                };
-                pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(w, x));
+                pairs = _mm256_add_epi16(pairs, self.pairs(quants, weights[i], inputs[i]));
                 if (i + 1) % chain == 0 || i + 1 == weights.len() {
                     sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                     pairs = _mm256_setzero_si256();
                 }
             }
             _mm256_cvtepi32_ps(sums)
+        }
+    }
+
+    #[inline(always)]
+    fn four_dots(self, quants: Quants, w: [__m256i; 4], x: [__m256i; 4]) -> __m256 {
+        let (a, b) = (self.pairs(quants, w[0], x[0]), self.pairs(quants, w[1], x[1]));
+        let (c, d) = (self.pairs(quants, w[2], x[2]), self.pairs(quants, w[3], x[3]));
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            // Sums stay in 16 bits for as long as they fit.
+            _mm256_cvtepi32_ps(match quants {
+                Quants::Bits(..=5) => {
+                    _mm256_madd_epi16(_mm256_hadd_epi16(_mm256_hadd_epi16(a, b), _mm256_hadd_epi16(c, d)), ones)
+                }
+                Quants::Bits(6) => _mm256_hadd_epi32(
+                    _mm256_madd_epi16(_mm256_hadd_epi16(a, b), ones),
+                    _mm256_madd_epi16(_mm256_hadd_epi16(c, d), ones),
+                ),
+                Quants::Bits(_) | Quants::Signed => _mm256_hadd_epi32(
+                    _mm256_hadd_epi32(_mm256_madd_epi16(a, ones), _mm256_madd_epi16(b, ones)),
+                    _mm256_hadd_epi32(_mm256_madd_epi16(c, ones), _mm256_madd_epi16(d, ones)),
+                ),
+            })
+        }
+    }
+
+    #[inline(always)]
+    fn scales_and_minima(self, block: &[u8]) -> [__m256; 2] {
+        let head = sixteen(block);
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            // A word each: the early scales, the late scales, the early minima, the late minima.
+            let low = _mm_srlv_epi32(_mm_shuffle_epi32::<0b11_10_11_01>(head), _mm_setr_epi32(0, 0, 0, 4));
+            let high = _mm_srli_epi32::<2>(_mm_shuffle_epi32::<0b10_10_01_01>(head));
+            let both = _mm_or_si128(
+                _mm_and_si128(low, _mm_set1_epi64x(0x0f0f_0f0f_3f3f_3f3f)),
+                _mm_and_si128(high, _mm_set1_epi64x(0x3030_3030_0000_0000)),
+            );
+            let minima = _mm_unpackhi_epi64(both, both);
+            [_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(both)), _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(minima))]
         }
     }
 
@@ -192,11 +241,22 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn spread(self, floats: __m256, low: usize, high: usize) -> __m256 {
+    fn four_twice(self, floats: &[f32]) -> __m256 {
         // SAFETY: `self` proves the instructions.
-        unsafe {
-            _mm256_permutevar8x32_ps(floats, _mm256_setr_m128i(_mm_set1_epi32(low as i32), _mm_set1_epi32(high as i32)))
-        }
+        unsafe { _mm256_castsi256_ps(_mm256_broadcastsi128_si256(sixteen(bytemuck::cast_slice(floats)))) }
+    }
+
+    #[inline(always)]
+    fn four_halves_twice(self, bits: [u16; 4]) -> __m256 {
+        let [a, b, c, d] = bits.map(u16::cast_signed);
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_cvtph_ps(_mm_broadcastq_epi64(_mm_setr_epi16(a, b, c, d, 0, 0, 0, 0))) }
+    }
+
+    #[inline(always)]
+    fn permute(self, floats: __m256, lanes: [u32; 8]) -> __m256 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_permutevar8x32_ps(floats, bytemuck::cast(lanes)) }
     }
 
     #[inline(always)]

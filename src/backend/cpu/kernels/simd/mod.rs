@@ -11,6 +11,8 @@ mod avx2;
 mod neon;
 mod portable;
 
+use crate::quant::word_at;
+
 /// The range of a format's quants, which decides how cheaply they can be multiplied.
 #[derive(Clone, Copy)]
 pub(super) enum Quants {
@@ -49,6 +51,19 @@ pub(super) trait Simd: Copy {
     /// Lane `i` is the exact sum of the products of bytes `4i..4i + 4`, over up to 8 pairs of
     /// vectors. Inputs are signed, and never -128.
     fn dot(self, quants: Quants, weights: &[Self::Bytes], inputs: &[Self::Bytes]) -> Self::Floats;
+    /// Lane `i` is the exact dot product of the first halves of pair `i`, and lane `4 + i` that of
+    /// the second halves.
+    fn four_dots(self, quants: Quants, weights: [Self::Bytes; 4], inputs: [Self::Bytes; 4]) -> Self::Floats;
+
+    /// The 6-bit scales and minima in the first 16 bytes of a block of Q4_K or Q5_K.
+    #[inline(always)]
+    fn scales_and_minima(self, block: &[u8]) -> [Self::Floats; 2] {
+        let unpack = |early: u32, nibbles: u32| {
+            u64::from(early & 0x3f3f_3f3f) | u64::from(nibbles & 0x0f0f_0f0f | early >> 2 & 0x3030_3030) << 32
+        };
+        let (scales, minima, nibbles) = (word_at(block, 4), word_at(block, 8), word_at(block, 12));
+        [self.widen_bytes(unpack(scales, nibbles)), self.widen_bytes(unpack(minima, nibbles >> 4))]
+    }
 
     fn floats(self, floats: &[f32]) -> Self::Floats;
     fn splat(self, number: f32) -> Self::Floats;
@@ -56,8 +71,9 @@ pub(super) trait Simd: Copy {
     fn widen_bytes(self, signed: u64) -> Self::Floats;
     fn widen_halves(self, bytes: &[u8]) -> Self::Floats;
     fn widen_brains(self, bytes: &[u8]) -> Self::Floats;
-    /// Four copies of lane `low`, and four of lane `high`.
-    fn spread(self, floats: Self::Floats, low: usize, high: usize) -> Self::Floats;
+    fn four_twice(self, floats: &[f32]) -> Self::Floats;
+    fn four_halves_twice(self, bits: [u16; 4]) -> Self::Floats;
+    fn permute(self, floats: Self::Floats, lanes: [u32; 8]) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, sum: Self::Floats) -> Self::Floats;

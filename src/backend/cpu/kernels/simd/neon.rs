@@ -186,6 +186,19 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    fn four_dots(self, _: Quants, weights: [Bytes; 4], inputs: [Bytes; 4]) -> Floats {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let mut sums = [[vdupq_n_s32(0); 2]; 4];
+            for ((sums, w), x) in sums.iter_mut().zip(weights).zip(inputs) {
+                *sums = both!(i => self.add_dot(sums[i], vreinterpretq_s8_u8(w[i]), vreinterpretq_s8_u8(x[i])));
+            }
+            let [a, b, c, d] = sums;
+            both!(i => vcvtq_f32_s32(vpaddq_s32(vpaddq_s32(a[i], b[i]), vpaddq_s32(c[i], d[i]))))
+        }
+    }
+
+    #[inline(always)]
     fn floats(self, floats: &[f32]) -> Floats {
         // SAFETY: `self` proves the instructions, and each slice has the 4 numbers that are read.
         unsafe { both!(i => vld1q_f32(floats[4 * i..][..4].as_ptr())) }
@@ -225,9 +238,21 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    fn spread(self, floats: Floats, low: usize, high: usize) -> Floats {
-        let lanes = self.lanes(floats);
-        [self.splat(lanes[low])[0], self.splat(lanes[high])[0]]
+    fn four_twice(self, floats: &[f32]) -> Floats {
+        // SAFETY: `self` proves the instructions, and the slice has the 4 numbers that are read.
+        unsafe { [vld1q_f32(floats[..4].as_ptr()); 2] }
+    }
+
+    #[inline(always)]
+    fn four_halves_twice(self, bits: [u16; 4]) -> Floats {
+        // SAFETY: `self` proves the instructions, and the array has the 4 numbers that are read.
+        unsafe { [self.widen_four_halves(vld1_u16(bits.as_ptr())); 2] }
+    }
+
+    #[inline(always)]
+    fn permute(self, floats: Floats, lanes: [u32; 8]) -> Floats {
+        let floats = self.lanes(floats);
+        self.floats(&lanes.map(|lane| floats[lane as usize]))
     }
 
     #[inline(always)]

@@ -86,6 +86,14 @@ impl Simd for Portable {
         sums.map(|sum: i32| sum as f32)
     }
 
+    #[inline(never)]
+    fn four_dots(self, _: Quants, weights: [[u8; 32]; 4], inputs: [[u8; 32]; 4]) -> [f32; 8] {
+        from_fn(|i| {
+            let [w, x] = [&weights, &inputs].map(|vectors| &vectors[i % 4][i / 4 * 16..][..16]);
+            w.iter().zip(x).map(|(&w, &x)| i32::from(w as i8) * i32::from(x as i8)).sum::<i32>() as f32
+        })
+    }
+
     fn floats(self, floats: &[f32]) -> [f32; 8] {
         let floats = &floats[..8];
         from_fn(|i| floats[i])
@@ -114,8 +122,17 @@ impl Simd for Portable {
         from_fn(|i| bf16::from_bits(short_at(bytes, 2 * i)).to_f32())
     }
 
-    fn spread(self, floats: [f32; 8], low: usize, high: usize) -> [f32; 8] {
-        from_fn(|i| floats[if i < 4 { low } else { high }])
+    fn four_twice(self, floats: &[f32]) -> [f32; 8] {
+        from_fn(|i| floats[i % 4])
+    }
+
+    #[inline(never)]
+    fn four_halves_twice(self, bits: [u16; 4]) -> [f32; 8] {
+        self.four_twice(&bits.map(|bits| f16::from_bits(bits).to_f32()))
+    }
+
+    fn permute(self, floats: [f32; 8], lanes: [u32; 8]) -> [f32; 8] {
+        lanes.map(|lane| floats[lane as usize])
     }
 
     fn add(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
