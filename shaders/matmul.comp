@@ -24,6 +24,7 @@ void stage(Tile tile, uint unit) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
     const uvec2 units = units_of(tile);

@@ -53,6 +53,7 @@ void add_run(uint run) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
     const uvec2 units = units_of(tile);

@@ -70,6 +70,7 @@ float prefetch(Tile tile) {
 }
 
 void main() {
+    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
     const uint first_pair = team() * PAIRS;
