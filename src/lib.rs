@@ -25,6 +25,7 @@ mod error;
 mod format;
 pub mod graph;
 mod host;
+mod inspection;
 mod load;
 mod model;
 mod options;
@@ -38,6 +39,7 @@ mod units;
 
 pub use error::{Error, Result};
 pub use host::{HostRegion, ReadGuard, WriteGuard};
+pub use inspection::{Inspection, TypeTotal};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use load::conditions;

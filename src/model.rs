@@ -31,7 +31,10 @@ impl ModelFile {
     /// Reads the header, and checks that vkinfer can run what it describes.
     pub fn open(source: impl Into<Source>) -> Result<Self> {
         let _span = tracing::info_span!("read header").entered();
-        let index = Index::read(source.into().open()?)?;
+        Self::new(Index::read(source.into().open()?)?)
+    }
+
+    pub(crate) fn new(index: Index) -> Result<Self> {
         let network = Arc::new(Network::build(&index)?);
         Ok(Self { network, parts: index.parts, tokenizer: LazyTokenizer::new(index.metadata, index.folder) })
     }
@@ -39,6 +42,12 @@ impl ModelFile {
     /// The model's tokenizer, built on first use.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.get()
+    }
+
+    /// Cuts text into words with one of [`Tokenizer::pre_tokenizers`], in place of the one that a
+    /// GGUF names. It is for files whose name for it is unknown, wrong or missing.
+    pub fn set_pre_tokenizer(&mut self, name: &str) -> Result<()> {
+        self.tokenizer.set_pre_tokenizer(name)
     }
 
     /// Sizes that follow from the header.

@@ -5,8 +5,8 @@ use std::{
     io::{self, Read},
 };
 
-use super::{Index, Metadata, Tensor, Value, damaged, impostor, insert_once, unsupported_type};
-use crate::{DType, Error, Result, source::Part, units::MIB};
+use super::{Listed, Metadata, Value, damaged, impostor, listing::Element};
+use crate::{Error, Result, source::Part, units::MIB};
 
 // Limits far above any real model. Nothing is allocated ahead of the bytes that fill it.
 const MAX_KEYS: usize = 1 << 16;
@@ -17,13 +17,9 @@ const MAX_NESTING: usize = 4;
 const MAX_DIMENSIONS: usize = 4;
 const MAX_HEADER_BYTES: usize = 512 * MIB;
 
-/// GGML's tensor types by number, to name the ones that are not supported.
-const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS \
-    IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 \
-    TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8 MXFP4 NVFP4 Q1_0";
-
-pub(super) fn read(parts: Vec<Part>) -> Result<Index> {
-    let mut tensors = BTreeMap::new();
+/// The model's settings, and the tensors of all its parts.
+pub(crate) fn list(parts: &[Part]) -> Result<(Metadata, Vec<Listed>)> {
+    let mut tensors = Vec::new();
     let mut by_number = BTreeMap::new();
     let mut count = 1;
     for (index, part) in parts.iter().enumerate() {
@@ -35,13 +31,11 @@ pub(super) fn read(parts: Vec<Part>) -> Result<Index> {
             let problem = format!("this and {} are the same part; give each part of one model once", other.file);
             return Err(Error::invalid_model(&part.name, problem));
         }
-        for tensor in listed {
-            insert_once(&mut tensors, tensor.name.clone(), tensor, &part.name)?;
-        }
+        tensors.extend(listed);
     }
     let missing = (0..count).find(|number| !by_number.contains_key(number));
     match (missing, by_number.remove(&0)) {
-        (None, Some(metadata)) => Ok(Index { metadata, tensors, parts, folder: None }),
+        (None, Some(metadata)) => Ok((metadata, tensors)),
         (missing, _) => {
             let number = missing.unwrap_or(0) + 1;
             let problem = format!(
@@ -61,7 +55,7 @@ struct Reader<'a, R> {
 }
 
 impl<R: Read> Reader<'_, R> {
-    fn header(&mut self, part: usize) -> Result<(Metadata, Vec<Tensor>)> {
+    fn header(&mut self, part: usize) -> Result<(Metadata, Vec<Listed>)> {
         self.signature()?;
         let tensor_count = self.count("tensors", MAX_TENSORS)?;
         let mut metadata = Metadata { file: self.part.name.clone(), values: BTreeMap::new() };
@@ -101,19 +95,14 @@ impl<R: Read> Reader<'_, R> {
         }
     }
 
-    fn tensor(&mut self, part: usize) -> Result<Tensor> {
+    fn tensor(&mut self, part: usize) -> Result<Listed> {
         let name = self.text()?;
         let dimensions = self.u32()? as usize;
         if dimensions > MAX_DIMENSIONS {
             return Err(self.damaged(format!("tensor {name:?} has {dimensions} dimensions")));
         }
         let shape = (0..dimensions).map(|_| self.usize()).collect::<Result<_>>()?;
-        let id = self.u32()?;
-        let dtype = DType::from_ggml_id(id).ok_or_else(|| {
-            let known = TYPE_NAMES.split_whitespace().nth(id as usize);
-            unsupported_type(&self.part.name, &name, known.unwrap_or(&format!("number {id}")))
-        })?;
-        Ok(Tensor { name, dtype, shape, part, offset: self.usize()? })
+        Ok(Listed { name, shape, part, element: Element::ggml(self.u32()?), offset: self.usize()? })
     }
 
     fn value(&mut self, kind: u32, depth: usize) -> Result<Value> {

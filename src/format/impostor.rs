@@ -1,7 +1,7 @@
 //! Recognises the files that people mistake for models.
 
 /// What a file that starts with `head` is instead of a model, and what to do about it.
-pub(super) fn identify(head: &[u8]) -> Option<&'static str> {
+pub(crate) fn identify(head: &[u8]) -> Option<&'static str> {
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start().to_ascii_lowercase();
     let starts = |prefixes: &[&[u8]]| prefixes.iter().any(|prefix| text.starts_with(prefix));
     Some(if head.is_empty() {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{Error, Result};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(untagged)]
 pub(crate) enum Value {
     /// Of any width: writers disagree on the widths of keys.
     Int(i64),
@@ -60,7 +61,7 @@ macro_rules! from_value {
 from_value!(usize, "a whole number", Value::Int(int) => (*int).try_into().ok());
 from_value!(i64, "an integer", Value::Int(int) => Some(*int));
 from_value!(f64, "a finite number", Value::Float(x) => x.is_finite().then_some(*x), Value::Int(int) => Some(*int as f64));
-from_value!(bool, "true or false", Value::Bool(flag) => Some(*flag));
+from_value!(bool, "true or false", Value::Bool(flag) => Some(*flag), Value::Int(int @ 0..=1) => Some(*int == 1));
 from_value!(&'a str, "text", Value::Text(text) => Some(text));
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {

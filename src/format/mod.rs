@@ -3,14 +3,16 @@
 //! The index speaks GGUF: a Hugging Face folder's settings and tensor names are translated, so that
 //! each architecture is written once.
 
-mod gguf;
+pub(crate) mod gguf;
 mod huggingface;
-mod impostor;
+pub(crate) mod impostor;
+mod listing;
 mod metadata;
-mod safetensors;
+pub(crate) mod safetensors;
 
 use std::collections::BTreeMap;
 
+pub(crate) use listing::Listed;
 pub(crate) use metadata::{FromValue, Metadata, Value};
 
 use crate::{
@@ -41,16 +43,27 @@ pub(crate) struct Index {
 
 impl Index {
     pub fn read(source: Opened) -> Result<Self> {
-        let index = match source {
-            Opened::Gguf(parts) => gguf::read(parts)?,
-            Opened::Safetensors(folder) => huggingface::read(folder)?,
-        };
-        index.check_extents()?;
-        Ok(index)
+        match source {
+            Opened::Gguf(parts) => {
+                let (metadata, listed) = gguf::list(&parts)?;
+                Self::of_gguf(parts, metadata, listed)
+            }
+            Opened::Safetensors(folder) => huggingface::read(folder)?.checked(),
+        }
+    }
+
+    /// Checks what [`gguf::list`] found.
+    pub fn of_gguf(parts: Vec<Part>, metadata: Metadata, listed: Vec<Listed>) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for tensor in listed {
+            let file = &parts[tensor.part].name;
+            insert_once(&mut tensors, tensor.name.clone(), tensor.into_supported(file)?, file)?;
+        }
+        Self { metadata, tensors, parts, folder: None }.checked()
     }
 
     /// Checks that every tensor's size can be computed, and that its file holds all of it.
-    fn check_extents(&self) -> Result<()> {
+    fn checked(self) -> Result<Self> {
         const LARGEST_FILE: usize = 1 << 50;
         let mut ends = vec![0; self.parts.len()];
         for Tensor { name, dtype, shape, part, offset } in self.tensors.values() {
@@ -68,7 +81,7 @@ impl Index {
                 return Err(part.cut_short(end, len));
             }
         }
-        Ok(())
+        Ok(self)
     }
 }
 

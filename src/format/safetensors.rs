@@ -2,14 +2,22 @@
 
 use safetensors::{Dtype, tensor::Metadata};
 
-use super::{Tensor, damaged, impostor, unsupported_type};
+use super::{Listed, Tensor, damaged, impostor, listing::Element};
 use crate::{DType, Error, Result, source::Part};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 
-/// Lists the tensors of `part`, the `index`th file of its model.
+/// The tensors of `part`, the `index`th file of its model.
 pub(super) fn read(part: &Part, index: usize) -> Result<Vec<Tensor>> {
+    list(part, index)?.into_iter().map(|tensor| tensor.into_supported(&part.name)).collect()
+}
+
+/// The same, of any types.
+pub(crate) fn list(part: &Part, index: usize) -> Result<Vec<Listed>> {
+    if let Some(problem) = impostor::identify(&[]).filter(|_| part.len == Some(0)) {
+        return Err(Error::invalid_model(&part.name, problem));
+    }
     let mut length = [0; 8];
     part.read_exact_at(0, &mut length)?;
     let header_len = usize::from_le_bytes(length);
@@ -21,14 +29,16 @@ pub(super) fn read(part: &Part, index: usize) -> Result<Vec<Tensor>> {
     part.read_exact_at(8, &mut header)?;
     let header: Metadata = serde_json::from_slice(&header).map_err(|error| damaged(&part.name, error))?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let dtype = match info.dtype {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            other => return Err(unsupported_type(&part.name, &name, &format!("{other:?}"))),
+        let supported = match info.dtype {
+            Dtype::F32 => Some(DType::F32),
+            Dtype::F16 => Some(DType::F16),
+            Dtype::BF16 => Some(DType::BF16),
+            _ => None,
         };
+        // Some take less than a byte, but any eight weights fill whole bytes.
+        let element = Element { name: format!("{:?}", info.dtype), supported, block: Some((8, info.dtype.bitsize())) };
         let shape = info.shape.iter().rev().copied().collect();
-        Ok(Tensor { name, dtype, shape, part: index, offset: info.data_offsets.0.saturating_add(8 + header_len) })
+        Listed { name, element, shape, part: index, offset: info.data_offsets.0.saturating_add(8 + header_len) }
     });
-    tensors.collect()
+    Ok(tensors.collect())
 }

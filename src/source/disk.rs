@@ -2,14 +2,18 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Opened, Part};
-use crate::{Error, Result};
+use crate::{Error, Result, format::impostor, units::MIB};
+
+/// Far above the largest real `tokenizer.json`.
+const MAX_TEXT_BYTES: usize = 256 * MIB;
 
 /// A Hugging Face model folder.
 pub(crate) struct Folder(PathBuf);
@@ -17,21 +21,23 @@ pub(crate) struct Folder(PathBuf);
 pub(super) fn open(path: &Path) -> Result<Opened> {
     if path.extension().is_some_and(|extension| extension == "safetensors") && path.is_file() {
         let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        return Ok(Opened::Safetensors(Folder(folder.to_owned())));
+        return open_folder(folder);
     }
     if !path.is_dir() {
         return open_gguf(path);
     }
     let files = file_names(path)?;
     if files.iter().any(|name| name.ends_with(".safetensors")) {
-        return Ok(Opened::Safetensors(Folder(path.to_owned())));
+        return open_folder(path);
     }
     // A vision projector often lies beside its model.
-    let ggufs = files.iter().filter(|name| name.ends_with(".gguf") && !name.starts_with("mmproj"));
+    let ggufs = files.iter().filter(|name| name.ends_with(".gguf") && !name.contains("mmproj"));
     let models: BTreeSet<String> = ggufs.map(|name| part_names(name).swap_remove(0)).collect();
     match Vec::from_iter(models).as_slice() {
         [model] => open_gguf(&path.join(model)),
-        [] => Err(Error::invalid_model(path.display(), "this folder has no .gguf or .safetensors file")),
+        // A tokenizer is of use without weights.
+        [] if files.iter().any(|name| name == "tokenizer.json") => open_folder(path),
+        [] => Err(no_weights(path)),
         many => {
             let problem = format!("this folder has several models; name one of them: {}", many.join(", "));
             Err(Error::invalid_model(path.display(), problem))
@@ -39,11 +45,26 @@ pub(super) fn open(path: &Path) -> Result<Opened> {
     }
 }
 
+fn open_folder(path: &Path) -> Result<Opened> {
+    if path.join("adapter_config.json").exists() && !path.join("config.json").exists() {
+        let problem = "this is a LoRA adapter, not a model; merge it into its base model first";
+        return Err(Error::unsupported(path.display(), problem));
+    }
+    Ok(Opened::Safetensors(Folder(path.to_owned())))
+}
+
+fn no_weights(folder: &Path) -> Error {
+    let problem = "this folder has no .gguf or .safetensors file; download the model in one of these formats";
+    Error::invalid_model(folder.display(), problem)
+}
+
 fn file_names(folder: &Path) -> Result<Vec<String>> {
     let names = fs::read_dir(folder).and_then(|entries| {
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<_>>()
     });
-    names.map_err(|error| Error::io(folder.display(), error))
+    // On some disks, macOS leaves a hidden `._NAME` beside each file.
+    let visible = |names: Vec<String>| names.into_iter().filter(|name| !name.starts_with('.')).collect();
+    names.map(visible).map_err(|error| Error::io(folder.display(), error))
 }
 
 fn open_gguf(path: &Path) -> Result<Opened> {
@@ -83,11 +104,20 @@ impl Folder {
 
     /// A text file, less any byte-order mark; `None` if there is no such file.
     pub fn text(&self, file: &str) -> Result<Option<String>> {
-        match fs::read_to_string(self.0.join(file)) {
-            Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Error::io(self.name_of(file), error)),
-        }
+        let mut text = String::new();
+        let read = |opened: fs::File| opened.take(MAX_TEXT_BYTES as u64 + 1).read_to_string(&mut text);
+        let problem = match fs::File::open(self.0.join(file)).and_then(read) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(Error::io(self.name_of(file), error)),
+            Ok(len) if len > MAX_TEXT_BYTES => {
+                format!("it is over the limit of {MAX_TEXT_BYTES} bytes; download it again")
+            }
+            Ok(len) => match impostor::identify(&text.as_bytes()[..len.min(64)]) {
+                Some(problem) => problem.to_owned(),
+                None => return Ok(Some(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))),
+            },
+        };
+        Err(Error::invalid_model(self.name_of(file), problem))
     }
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
@@ -110,6 +140,9 @@ impl Folder {
             None if self.0.join("model.safetensors").exists() => ["model.safetensors".to_owned()].into(),
             None => file_names(&self.0)?.into_iter().filter(|name| name.ends_with(".safetensors")).collect(),
         };
+        if names.is_empty() {
+            return Err(no_weights(&self.0));
+        }
         names.iter().map(|name| open_sibling(&self.0.join(name), names.len())).collect()
     }
 }

@@ -25,6 +25,7 @@ const SIDE_FILES: &[&str] = &[
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     "model.safetensors.index.json",
 ];
 
@@ -87,6 +88,7 @@ impl Hub {
         let config = Agent::config_builder()
             .tls_config(tls)
             .timeout_connect(patience)
+            .timeout_per_read(patience.map(|it| it * 10))
             .timeout_recv_response(patience.map(|it| it * 10));
         let folder = self.cache.join(format!("models--{}", repository.replace('/', "--")));
         let it = Repository {
@@ -178,7 +180,8 @@ impl Repository<'_> {
             |name: &&String| name.ends_with(".gguf") && !name.contains("mmproj") && part_names(name)[0] == **name;
         let models = Vec::from_iter(files.iter().filter(is_model));
         let kind = self.kind.unwrap_or("Q4_K_M").to_lowercase();
-        let has_kind = |name: &&&String| name.to_lowercase().split(['-', '.', '/']).any(|word| word == kind);
+        let is_kind = |word: &str| word.strip_suffix(&kind).is_some_and(|rest| rest.is_empty() || rest.ends_with('_'));
+        let has_kind = |name: &&&String| name.to_lowercase().split(['-', '.', '/']).any(is_kind);
         let only = models.first().filter(|_| self.kind.is_none() && models.len() == 1);
         match models.iter().filter(has_kind).min_by_key(|name| name.len()).or(only) {
             Some(&first) => Ok((part_names(first), Some(first.clone()))),
@@ -189,12 +192,17 @@ impl Repository<'_> {
         }
     }
 
-    /// The last snapshot, if it has a model. Loading reports any file that it lacks.
+    /// The last snapshot that has the model: another type may have been fetched from a later one.
+    /// Loading reports any file that it lacks.
     fn cached(&self) -> Option<PathBuf> {
-        let snapshot =
-            self.folder.join("snapshots").join(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim());
-        let (_, file) = self.choose(&files_under(&snapshot, "")).ok()?;
-        Some(snapshot.join(file.unwrap_or_default()))
+        let snapshots = self.folder.join("snapshots");
+        let main = fs::read_to_string(self.folder.join("refs/main")).map(|commit| snapshots.join(commit.trim())).ok();
+        let mut all = Vec::from_iter(fs::read_dir(&snapshots).ok()?.flatten().map(|entry| entry.path()));
+        all.sort_by_cached_key(|path| path.metadata().and_then(|it| it.modified()).ok());
+        main.into_iter().chain(all.into_iter().rev()).find_map(|snapshot| {
+            let (_, file) = self.choose(&files_under(&snapshot, "")).ok()?;
+            Some(snapshot.join(file.unwrap_or_default()))
+        })
     }
 
     fn download(&self, listing: &Listing) -> Result<PathBuf> {

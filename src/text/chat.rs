@@ -1,10 +1,10 @@
 //! Renders a conversation with the model's Jinja template.
 
-use minijinja::{Environment, Error, ErrorKind, context};
+use minijinja::{Environment, Error, Value, context, value::Kwargs};
 use serde::Serialize;
+use serde_json::ser::{PrettyFormatter, Serializer};
 
-/// Instructions that a template may run: far more than any real one needs, and about a second.
-const FUEL: u64 = 20_000_000;
+use super::budget::{self, refuse};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -39,29 +39,38 @@ impl Message {
 }
 
 pub(super) struct ChatTemplate {
-    source: String,
-    bos_token: String,
-    eos_token: String,
+    pub source: String,
+    pub bos_token: String,
+    pub eos_token: String,
 }
 
 impl ChatTemplate {
-    pub fn new(source: String, bos_token: String, eos_token: String) -> Self {
-        Self { source, bos_token, eos_token }
-    }
-
-    /// With the settings and functions that `transformers` gives its templates.
+    /// With the settings, functions and variables that `transformers` gives its templates.
     pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        let refuse = |reason: String| Error::new(ErrorKind::InvalidOperation, reason);
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
-        jinja.set_fuel(Some(FUEL));
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", move |reason: String| Err::<(), _>(refuse(reason)));
-        jinja.add_function("strftime_now", move |format: String| {
-            jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| refuse(error.to_string()))
+        jinja.add_filter("tojson", to_json);
+        jinja.add_function("raise_exception", |reason: String| Err::<(), _>(refuse(reason)));
+        jinja.add_function("strftime_now", |format: String| {
+            jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(refuse)
         });
         let Self { source, bos_token, eos_token } = self;
-        jinja.render_str(source, context! { messages, bos_token, eos_token, add_generation_prompt => true })
+        let variables =
+            context! { messages, bos_token, eos_token, add_generation_prompt => true, tools => (), documents => () };
+        // Jinja reads any line ending as a newline.
+        budget::render(jinja, &source.replace("\r\n", "\n"), variables)
     }
+}
+
+/// As Python's `json.dumps` writes it. Jinja's own filter would escape HTML and leave out the spaces.
+fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    const WIDEST_INDENT: usize = 16;
+    let indent: Option<usize> = options.get("indent")?;
+    let (mut json, spaces) = (Vec::new(), " ".repeat(indent.unwrap_or(0).min(WIDEST_INDENT)));
+    let formatter = PrettyFormatter::with_indent(spaces.as_bytes());
+    value.serialize(&mut Serializer::with_formatter(&mut json, formatter)).map_err(refuse)?;
+    let json = String::from_utf8(json).map_err(refuse)?;
+    // Within a JSON string a newline is escaped, so these are all between values.
+    Ok(if indent.is_some() { json } else { json.replace(",\n", ", ").replace('\n', "") })
 }

@@ -1,114 +1,163 @@
-//! Builds a byte-level BPE tokenizer from a GGUF's metadata.
+//! Builds a tokenizer from a GGUF's metadata. Its ids are llama.cpp's.
 
-use tokenizers::{
-    AddedToken, PreTokenizerWrapper, SplitDelimiterBehavior,
-    models::bpe::{BPE, Vocab},
-    pre_tokenizers::{
-        byte_level::ByteLevel,
-        sequence::Sequence,
-        split::{Split, SplitPattern},
-    },
-};
+use aho_corasick::{AhoCorasick, MatchKind};
 
 use super::{
     byte_level,
-    tokenizer::{Parts, invalid},
+    byte_pairs::BytePairs,
+    pre_tokenizer::{self, PreTokenizer},
+    sentence_piece::{self, SentencePiece},
+    shield,
+    tokenizer::{Encoder, Parts, invalid},
+    vocabulary::{self, Kind, Token},
 };
-use crate::{Error, Result, format::Metadata};
+use crate::{
+    Error, Result,
+    format::{FromValue, Metadata},
+};
 
-// Values of `tokenizer.ggml.token_type`.
-const UNKNOWN: i64 = 2;
-const CONTROL: i64 = 3;
-const USER_DEFINED: i64 = 4;
+const MODEL: &str = "tokenizer.ggml.model";
 
-/// How text is cut into words before merging. A GGUF only names it.
-struct PreTokenizer {
-    names: &'static [&'static str],
-    /// Each cuts the pieces of the one before.
-    patterns: &'static [&'static str],
-    /// Whether a word that is a token skips the merges. These families also begin with their token.
-    whole_words: bool,
+pub(super) fn has_pre_tokenizer(metadata: &Metadata) -> bool {
+    matches!(metadata.get(MODEL), Ok(Some("gpt2")))
 }
 
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-
-const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    PreTokenizer { names: &["gpt-2", "phi-2", "mpt", "olmo"], patterns: &[GPT2], whole_words: false },
-    PreTokenizer {
-        names: &["smollm", "refact", "starcoder", "command-r"],
-        patterns: &[r"\p{N}", GPT2],
-        whole_words: false,
-    },
-    PreTokenizer {
-        names: &["llama-bpe", "llama3", "llama-v3", "falcon3"],
-        patterns: &[
-            r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-        whole_words: true,
-    },
-    PreTokenizer {
-        names: &["qwen2", "deepseek-r1-qwen"],
-        patterns: &[
-            r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-        ],
-        whole_words: false,
-    },
-];
-
-pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
+/// `chosen` replaces the pre-tokenizer that the file names.
+pub(super) fn read(metadata: &Metadata, chosen: Option<&'static PreTokenizer>) -> Result<Parts> {
     let file = &metadata.file;
-    let model: &str = metadata.required("tokenizer.ggml.model")?;
-    if model != "gpt2" {
-        let problem = format!("the {model:?} tokenizer is not supported in GGUF; use the model's safetensors folder");
-        return Err(Error::unsupported(file, problem));
-    }
-    let pre = pre_tokenizer(metadata)?;
-    let tokens: Vec<&str> = metadata.required("tokenizer.ggml.tokens")?;
-    let types: Vec<i64> = metadata.get("tokenizer.ggml.token_type")?.unwrap_or_default();
-    let merges: Vec<&str> = metadata.required("tokenizer.ggml.merges")?;
-    let merges = merges.into_iter().map(|merge| {
-        let (left, right) =
-            merge.split_once(' ').ok_or_else(|| invalid(file, format!("the merge {merge:?} is not a pair")))?;
-        Ok((left.to_owned(), right.to_owned()))
-    });
-    let vocabulary: Vocab = tokens.iter().map(|&token| token.to_owned()).zip(0..).collect();
-    let bpe =
-        BPE::builder().vocab_and_merges(vocabulary, merges.collect::<Result<_>>()?).ignore_merges(pre.whole_words);
-
-    let build = || -> tokenizers::Result<_> {
-        let mut encoder = tokenizers::Tokenizer::new(bpe.build()?);
-        let split =
-            |&pattern: &&str| Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
-        let mut steps =
-            pre.patterns.iter().map(|it| split(it).map(PreTokenizerWrapper::from)).collect::<Result<Vec<_>, _>>()?;
-        steps.push(ByteLevel::new(false, false, false).into());
-        encoder.with_pre_tokenizer(Some(Sequence::new(steps)));
-        let added = tokens.iter().zip(&types).filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
-        encoder.add_tokens(added.map(|(&token, &kind)| AddedToken::from(token, kind != USER_DEFINED)))?;
-        Ok(encoder)
+    let pre = match metadata.required(MODEL)? {
+        "llama" => None,
+        "gpt2" => Some(chosen.map_or_else(|| named_pre_tokenizer(metadata), Ok)?),
+        other => {
+            let problem =
+                format!("the {other:?} tokenizer is not supported in GGUF; use the model's safetensors folder");
+            return Err(Error::unsupported(file, problem));
+        }
     };
-    let id = |name: &str| match metadata.get::<usize>(&format!("tokenizer.ggml.{name}_token_id"))? {
+    let tokens = tokens(metadata)?;
+    // SentencePiece has customary ids, which old files leave out.
+    let id = |name: &str, customary: Option<usize>| match metadata.get(&format!("tokenizer.ggml.{name}_token_id"))? {
         Some(id) if id >= tokens.len() => {
             Err(invalid(file, format!("the {name} token {id} is outside the vocabulary")))
         }
-        id => Ok(id.map(|id| id as u32)),
+        id => Ok(id.or(customary.filter(|&id| pre.is_none() && id < tokens.len())).map(|id| id as u32)),
+    };
+    let words = match pre {
+        Some(pre) => {
+            let pairs: Vec<&str> = metadata.required("tokenizer.ggml.merges")?;
+            Words::BytePairs(BytePairs::new(&tokens, &pairs, pre).map_err(|error| invalid(file, error))?)
+        }
+        None => {
+            let scores = for_each_token(metadata, "tokenizer.ggml.scores", tokens.len(), 0.0)?;
+            let space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+            Words::SentencePiece(SentencePiece::new(&tokens, &scores, id("unknown", Some(0))?, space_prefix))
+        }
     };
     Ok(Parts {
         file: file.clone(),
-        encoder: build().map_err(|error| invalid(file, error))?,
-        spell: byte_level::decode,
-        begin: id("bos")?,
-        add_begin: metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.whole_words),
-        ends: [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect(),
+        encoder: Box::new(GgufEncoder::new(metadata, &tokens, words)?),
+        spell: if pre.is_some() { byte_level::spell } else { sentence_piece::spell },
+        begin: id("bos", Some(1))?,
+        add_begin: metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none_or(|pre| pre.whole_words)),
+        ends: [id("eos", Some(2))?, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect(),
         template: metadata.get::<&str>("tokenizer.chat_template")?.map(str::to_owned),
+        tokens,
     })
 }
 
-fn pre_tokenizer(metadata: &Metadata) -> Result<&'static PreTokenizer> {
-    let name: &str = metadata.required("tokenizer.ggml.pre")?;
-    PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name)).ok_or_else(|| {
-        let known = Vec::from_iter(PRE_TOKENIZERS.iter().map(|pre| pre.names[0])).join(", ");
-        let problem = format!("the pre-tokenizer {name:?} is not one of {known}; use the model's safetensors folder");
-        Error::unsupported(&metadata.file, problem)
-    })
+fn named_pre_tokenizer(metadata: &Metadata) -> Result<&'static PreTokenizer> {
+    let remedy = || format!("choose the model's own with --pre-tokenizer NAME: {}", PreTokenizer::families());
+    match metadata.get("tokenizer.ggml.pre")?.unwrap_or("") {
+        "" => {
+            tracing::warn!("{} names no pre-tokenizer, and the default may suit it badly; {}", metadata.file, remedy());
+            Ok(&pre_tokenizer::DEFAULT)
+        }
+        name => PreTokenizer::named(name).ok_or_else(|| {
+            Error::unsupported(&metadata.file, format!("the pre-tokenizer {name:?} is unknown; {}", remedy()))
+        }),
+    }
+}
+
+fn tokens(metadata: &Metadata) -> Result<Vec<Token>> {
+    let spellings: Vec<&str> = metadata.required("tokenizer.ggml.tokens")?;
+    let types = for_each_token(metadata, "tokenizer.ggml.token_type", spellings.len(), 1i64)?;
+    let kinds = types.into_iter().map(|number| match number {
+        2 | 3 => Kind::Control,
+        4 => Kind::Added,
+        5 => Kind::Unused,
+        _ => Kind::Ordinary,
+    });
+    let tokens = Vec::from_iter(spellings.into_iter().zip(kinds).map(|(spelling, kind)| Token::new(spelling, kind)));
+    vocabulary::check_limits(&tokens).map_err(|error| invalid(&metadata.file, error))?;
+    Ok(tokens)
+}
+
+fn for_each_token<'a, T: FromValue<'a> + Clone>(
+    metadata: &'a Metadata,
+    key: &str,
+    count: usize,
+    default: T,
+) -> Result<Vec<T>> {
+    let list = metadata.get(key)?.unwrap_or_else(|| vec![default; count]);
+    if list.len() < count {
+        return Err(invalid(&metadata.file, format!("{key} has {} entries for {count} tokens", list.len())));
+    }
+    Ok(list)
+}
+
+/// Encodes the text between markers.
+enum Words {
+    BytePairs(BytePairs),
+    SentencePiece(SentencePiece),
+}
+
+struct Marker {
+    token: u32,
+    eats_spaces: bool,
+}
+
+struct GgufEncoder {
+    finder: AhoCorasick,
+    /// By pattern of `finder`.
+    markers: Vec<Marker>,
+    words: Words,
+}
+
+impl GgufEncoder {
+    fn new(metadata: &Metadata, tokens: &[Token], words: Words) -> Result<Self> {
+        // Phi-3 was trained with no white space after its markers. GGUF has no key for that.
+        let name = metadata.get::<&str>("general.name").ok().flatten().unwrap_or("").to_lowercase();
+        let is_phi3 = name.contains("phi-3") || name.contains("phi3");
+        let eats_spaces = |token: &Token| is_phi3 && !["<unk>", "<s>", "<|endoftext|>"].contains(&&*token.spelling);
+        let markers = || tokens.iter().zip(0..).filter(|(token, _)| token.is_marker());
+        let finder = vocabulary::finder(markers().map(|(token, _)| &token.spelling), MatchKind::LeftmostLongest);
+        Ok(Self {
+            finder: finder.map_err(|error| invalid(&metadata.file, error))?,
+            markers: markers().map(|(it, token)| Marker { token, eats_spaces: eats_spaces(it) }).collect(),
+            words,
+        })
+    }
+
+    fn encode_words(&self, text: &str, tokens: &mut Vec<u32>) {
+        let text = String::from_iter(shield::reveal(text).map(|(letter, _)| letter));
+        match &self.words {
+            _ if text.is_empty() => {}
+            Words::BytePairs(it) => it.encode(&text, tokens),
+            Words::SentencePiece(it) => it.encode(&text, tokens),
+        }
+    }
+}
+
+impl Encoder for GgufEncoder {
+    fn encode(&self, mut text: &str) -> tokenizers::Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while let Some(found) = self.finder.find(text) {
+            let marker = &self.markers[found.pattern().as_usize()];
+            self.encode_words(&text[..found.start()], &mut tokens);
+            tokens.push(marker.token);
+            text = text[found.end()..].trim_start_matches(|it| marker.eats_spaces && matches!(it, ' ' | '\t'..='\r'));
+        }
+        self.encode_words(text, &mut tokens);
+        Ok(tokens)
+    }
 }

@@ -1,39 +1,84 @@
 //! Text to tokens and back: the model's tokenizer and its chat template.
 
+mod budget;
 mod byte_level;
+mod byte_pairs;
 mod chat;
 mod from_folder;
 mod from_gguf;
+mod merge;
+mod pre_tokenizer;
+mod sentence_piece;
+mod shield;
 mod tokenizer;
 mod utf8;
+mod vocabulary;
 
 use std::sync::OnceLock;
 
 pub use chat::Message;
+use pre_tokenizer::PreTokenizer;
 pub use tokenizer::Tokenizer;
 pub(crate) use utf8::Utf8Stream;
 
-use crate::{Result, format::Metadata, source::Folder};
+use crate::{
+    Error, Result, Source,
+    error::require,
+    format::{self, Metadata},
+    source::{Folder, Opened},
+};
 
 /// Building a tokenizer takes as long as loading a small model, and not every use needs one.
 pub(crate) struct LazyTokenizer {
-    metadata: Metadata,
-    folder: Option<Folder>,
+    origin: Origin,
     built: OnceLock<Tokenizer>,
+}
+
+enum Origin {
+    Gguf { metadata: Metadata, chosen: Option<&'static PreTokenizer> },
+    Folder(Folder),
 }
 
 impl LazyTokenizer {
     pub fn new(metadata: Metadata, folder: Option<Folder>) -> Self {
-        Self { metadata, folder, built: OnceLock::new() }
+        Self { origin: folder.map_or(Origin::Gguf { metadata, chosen: None }, Origin::Folder), built: OnceLock::new() }
+    }
+
+    /// Looks at neither the architecture nor the tensors.
+    fn open(source: Source) -> Result<Self> {
+        Ok(match source.open()? {
+            Opened::Gguf(parts) => Self::new(format::gguf::list(&parts)?.0, None),
+            Opened::Safetensors(folder) => Self { origin: Origin::Folder(folder), built: OnceLock::new() },
+        })
+    }
+
+    pub fn set_pre_tokenizer(&mut self, name: &str) -> Result<()> {
+        let pre = PreTokenizer::named(name);
+        require!(pre.is_some(), "--pre-tokenizer {name:?} is unknown; choose one of {}", PreTokenizer::families());
+        match &mut self.origin {
+            Origin::Gguf { metadata, chosen } if from_gguf::has_pre_tokenizer(metadata) => *chosen = pre,
+            _ => {
+                let problem = "--pre-tokenizer is only for a GGUF with a byte-level vocabulary; leave it out";
+                return Err(Error::InvalidInput(problem.into()));
+            }
+        }
+        self.built.take();
+        Ok(())
     }
 
     pub fn get(&self) -> Result<&Tokenizer> {
         if let Some(tokenizer) = self.built.get() {
             return Ok(tokenizer);
         }
-        let _span = tracing::info_span!("build tokenizer").entered();
-        let parts = self.folder.as_ref().map_or_else(|| from_gguf::read(&self.metadata), from_folder::read)?;
-        let tokenizer = Tokenizer::new(parts)?;
+        let tokenizer = self.build()?;
         Ok(self.built.get_or_init(|| tokenizer))
+    }
+
+    fn build(&self) -> Result<Tokenizer> {
+        let _span = tracing::info_span!("build tokenizer").entered();
+        Tokenizer::new(match &self.origin {
+            Origin::Gguf { metadata, chosen } => from_gguf::read(metadata, *chosen)?,
+            Origin::Folder(folder) => from_folder::read(folder)?,
+        })
     }
 }

@@ -2,28 +2,28 @@
 
 use std::collections::BTreeSet;
 
-use tokenizers::{
-    AddedToken, NormalizerWrapper,
-    normalizers::{Replace, Sequence},
+use super::{
+    LazyTokenizer,
+    chat::{ChatTemplate, Message},
+    pre_tokenizer::PreTokenizer,
+    shield::{self, Shield},
+    vocabulary::{Kind, Token},
 };
+use crate::{Error, Result, Source};
 
-use super::chat::{ChatTemplate, Message};
-use crate::{Error, Result};
-
-/// Put inside a control token's spelling in a user's text, so that it is not recognised, and removed
-/// again by the normaliser. Unicode reserves these characters for such internal uses.
-const BREAKER: &str = "\u{fdd0}\u{fdef}\u{fdd1}";
-
-/// Control tokens that end a turn, in models whose files do not say so.
-const END_OF_TURN: &[&str] =
-    &["<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"];
+pub(super) trait Encoder: Send + Sync {
+    /// Finds the markers in `text`, and encodes the rest as [`shield::reveal`] gives it.
+    fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>>;
+}
 
 /// What the files say about a tokenizer.
 pub(super) struct Parts {
     pub file: String,
-    pub encoder: tokenizers::Tokenizer,
-    /// The bytes of an ordinary token, from its spelling.
-    pub spell: fn(&str) -> Vec<u8>,
+    pub encoder: Box<dyn Encoder>,
+    /// By id.
+    pub tokens: Vec<Token>,
+    /// The bytes of a token that has text.
+    pub spell: fn(&Token) -> Vec<u8>,
     pub begin: Option<u32>,
     /// Whether plain text starts with `begin`.
     pub add_begin: bool,
@@ -35,80 +35,90 @@ pub(super) struct Parts {
 /// Turns text into a model's tokens, and back.
 pub struct Tokenizer {
     file: String,
-    encoder: tokenizers::Tokenizer,
+    encoder: Box<dyn Encoder>,
+    shield: Shield,
     /// By token. Empty for a control token.
     bytes: Vec<Vec<u8>>,
-    controls: Vec<String>,
+    /// Whether encoding puts a space before the text.
+    space_prefix: bool,
     begin: Option<u32>,
     ends: BTreeSet<u32>,
     template: Option<ChatTemplate>,
 }
 
 impl Tokenizer {
-    pub(super) fn new(parts: Parts) -> Result<Self> {
-        let Parts { file, mut encoder, spell, begin, add_begin, ends, template } = parts;
-        let invalid = |error| invalid(&file, error);
-        let added = encoder.get_added_tokens_decoder();
-        let controls = Vec::from_iter(added.values().filter(|token| token.special).cloned());
-        let remove: NormalizerWrapper = Replace::new(BREAKER, "").map_err(invalid)?.into();
-        let normalizers = [remove].into_iter().chain(encoder.get_normalizer().cloned()).collect();
-        encoder.with_normalizer(Some(Sequence::new(normalizers))).map_err(invalid)?;
-        // A token that is matched after normalising would be matched through the breaker.
-        let late = controls
-            .iter()
-            .filter(|token| token.normalized)
-            .map(|token| AddedToken { normalized: false, ..token.clone() });
-        encoder.add_special_tokens(late).map_err(invalid)?;
-        encoder.with_truncation(None).map_err(invalid)?.with_padding(None);
+    /// Reads a model's tokenizer alone, whatever its architecture and tensors, or if it has none.
+    /// For `pre_tokenizer`, see [`ModelFile::set_pre_tokenizer`](crate::ModelFile::set_pre_tokenizer).
+    pub fn open(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Self> {
+        let mut lazy = LazyTokenizer::open(source.into())?;
+        pre_tokenizer.map_or(Ok(()), |name| lazy.set_pre_tokenizer(name))?;
+        lazy.build()
+    }
 
-        let bytes = (0..encoder.get_vocab_size(true) as u32).map(|id| match added.get(&id) {
-            Some(token) if token.special => Vec::new(),
-            Some(token) => token.content.clone().into_bytes(),
-            None => encoder.id_to_token(id).as_deref().map(spell).unwrap_or_default(),
-        });
-        let spelling = |id: Option<&u32>| id.and_then(|&id| encoder.id_to_token(id)).unwrap_or_default();
-        let template =
-            template.map(|source| ChatTemplate::new(source, spelling(begin.as_ref()), spelling(ends.first())));
-        let by_name = added.iter().filter(|(_, token)| END_OF_TURN.contains(&&*token.content)).map(|(&id, _)| id);
-        Ok(Self {
-            bytes: bytes.collect(),
-            ends: ends.iter().copied().chain(by_name).collect(),
-            controls: controls.into_iter().map(|token| token.content).collect(),
+    /// The names of the pre-tokenizers that a GGUF can have.
+    pub fn pre_tokenizers() -> impl Iterator<Item = &'static str> {
+        PreTokenizer::names()
+    }
+
+    pub(super) fn new(parts: Parts) -> Result<Self> {
+        let Parts { file, encoder, tokens, spell, begin, add_begin, ends, template } = parts;
+        let has_text = |token: &Token| matches!(token.kind, Kind::Ordinary | Kind::Added);
+        let spelling = |id: Option<&u32>| Some(tokens.get(*id? as usize)?.spelling.clone());
+        let [bos_token, eos_token] = [begin.as_ref(), ends.first()].map(|id| spelling(id).unwrap_or_default());
+        let by_name = tokens.iter().zip(0..).filter(|(token, _)| token.is_marker() && token.ends_turn());
+        let mut it = Self {
+            shield: Shield::new(&tokens).map_err(|error| invalid(&file, error))?,
+            bytes: tokens.iter().map(|token| if has_text(token) { spell(token) } else { Vec::new() }).collect(),
+            space_prefix: false,
             begin: begin.filter(|_| add_begin),
-            template,
+            ends: ends.into_iter().chain(by_name.map(|(_, id)| id)).collect(),
+            template: template.map(|source| ChatTemplate { source, bos_token, eos_token }),
             encoder,
             file,
-        })
+        };
+        // A folder can ask for the space in three different places, so it is simplest to try.
+        it.space_prefix = it.decode(&it.encode("a")?) == " a";
+        Ok(it)
     }
 
     /// The tokens of plain text. None is added, and none is a control token, whatever the text spells.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_marked_up(&self.defuse(text))
+        self.encode_shielded(&self.shield.hide(text))
+    }
+
+    /// The tokens of text in which the spellings of control tokens are recognised. None is added.
+    pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_shielded(&shield::hide_nothing(text))
     }
 
     /// The tokens of a text to continue. The spellings of control tokens are recognised, and the
     /// beginning-of-text token comes first if the model expects it.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let tokens = self.encode_marked_up(text)?;
-        Ok(self.begin.filter(|begin| tokens.first() != Some(begin)).into_iter().chain(tokens).collect())
+        self.encode_with_controls(text).map(|tokens| self.begun(tokens))
     }
 
     /// A conversation in the model's chat template, up to where the assistant's next reply begins.
     /// Nothing in a message becomes a control token.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let missing =
-            || Error::unsupported(&self.file, "this model has no chat template; use --raw to continue plain text");
-        let defused = messages.iter().map(|it| Message::new(self.defuse(&it.role), self.defuse(&it.content)));
-        let text = self.template.as_ref().ok_or_else(missing)?.render(&Vec::from_iter(defused));
-        self.encode_prompt(
-            &text.map_err(|error| Error::unsupported(&self.file, format!("the chat template failed: {error}")))?,
-        )
+        let unsupported = |problem: &str| {
+            Error::unsupported(&self.file, format!("{problem}; `run --raw` continues plain text without one"))
+        };
+        let template = self.template.as_ref().ok_or_else(|| unsupported("this model has no chat template"))?;
+        let hidden = messages.iter().map(|it| Message::new(self.shield.hide(&it.role), self.shield.hide(&it.content)));
+        let text = template.render(&Vec::from_iter(hidden));
+        let text = text.map_err(|error| unsupported(&format!("the chat template failed: {error}")))?;
+        self.encode_shielded(&text).map(|tokens| self.begun(tokens))
     }
 
-    /// The text of `tokens`, without control tokens.
+    /// The text of `tokens`, without control tokens, and without the space that SentencePiece puts first.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        String::from_utf8_lossy(&Vec::from_iter(tokens.iter().flat_map(|&token| self.bytes(token)).copied()))
-            .into_owned()
+        let bytes = Vec::from_iter(tokens.iter().flat_map(|&token| self.bytes(token)).copied());
+        String::from_utf8_lossy(bytes.strip_prefix(b" ").filter(|_| self.space_prefix).unwrap_or(&bytes)).into_owned()
+    }
+
+    /// The token that the model expects before any text, if it expects one.
+    pub fn begin_token(&self) -> Option<u32> {
+        self.begin
     }
 
     /// Whether the model ends its text, or its turn, with this token.
@@ -121,20 +131,13 @@ impl Tokenizer {
         self.bytes.get(token as usize).map_or(&[], Vec::as_slice)
     }
 
-    fn encode_marked_up(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.encoder.encode_fast(text, false).map_err(|error| invalid(&self.file, error))?;
-        Ok(encoding.get_ids().to_vec())
+    fn encode_shielded(&self, text: &str) -> Result<Vec<u32>> {
+        self.encoder.encode(text).map_err(|error| invalid(&self.file, error))
     }
 
-    fn defuse(&self, text: &str) -> String {
-        let mut text = text.to_owned();
-        for control in &self.controls {
-            let (first, rest) = control.split_at(control.chars().next().map_or(0, char::len_utf8));
-            if !rest.is_empty() && text.contains(control) {
-                text = text.replace(control, &format!("{first}{BREAKER}{rest}"));
-            }
-        }
-        text
+    /// Many templates write the first token themselves.
+    fn begun(&self, tokens: Vec<u32>) -> Vec<u32> {
+        self.begin.filter(|begin| tokens.first() != Some(begin)).into_iter().chain(tokens).collect()
     }
 }
 

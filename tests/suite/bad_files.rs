@@ -3,7 +3,7 @@
 use std::{fs, io::Cursor};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use vkinfer::{DType, Model, ModelFile, Source};
+use vkinfer::{DType, Inspection, Model, ModelFile, Source, Tokenizer};
 
 use crate::support::{
     assert_mentions,
@@ -36,11 +36,32 @@ fn what_is_not_a_current_gguf_is_named() {
 }
 
 #[test]
+fn each_limit_is_applied_before_anything_is_allocated() {
+    let number = |number: u64| number.to_le_bytes().to_vec();
+    let header = |tensors, settings| [b"GGUF\x03\0\0\0".to_vec(), number(tensors), number(settings)].concat();
+    let list_setting = [header(0, 1), number(1), b"k\x09\0\0\0".to_vec()].concat();
+    let nested = [b"\x09\0\0\0".to_vec(), number(1)].concat().repeat(100);
+    let cases = [
+        (header(1 << 40, 0), "tensors, over the limit"),
+        (header(0, 1 << 40), "settings, over the limit"),
+        ([header(0, 1), number(1 << 40)].concat(), "bytes of text, over the limit"),
+        ([list_setting.clone(), vec![0; 4], number(1 << 40)].concat(), "list entries, over the limit"),
+        ([list_setting, nested].concat(), "nest over"),
+        ([header(1, 0), number(0), vec![255; 4]].concat(), "dimensions"),
+    ];
+    cases.into_iter().for_each(|(bytes, expected)| assert_refused(bytes, &[expected]));
+}
+
+#[test]
 fn a_download_that_was_cut_anywhere_says_so() {
     let bytes = Tiny::usual().gguf().bytes();
     for len in [2, 7, 20, 100, 3000, 8000, 100_000, bytes.len() - 1] {
         assert_refused(bytes[..len].into(), &["cut short", &format!("found {len};")]);
         let error = Model::load(Source::stream(Cursor::new(bytes[..len].to_vec())), &on_cpu()).unwrap_err();
+        assert_mentions(error, &["cut short", &format!("found {len};")]);
+    }
+    for len in 1..8000 {
+        let error = ModelFile::open(Source::memory(bytes[..len].to_vec())).err().unwrap();
         assert_mentions(error, &["cut short", &format!("found {len};")]);
     }
     assert_refused(bytes[..100_000].into(), &[&format!("expected at least {} bytes", bytes.len())]);
@@ -64,7 +85,7 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         (gguf().with("llama.block_count", "three"), &["block_count should be a whole number"]),
         (gguf().without("llama.embedding_length"), &["embedding_length is missing"]),
         (gguf().without("blk.1.attn_k.weight"), &["\"blk.1.attn_k.weight\" is missing"]),
-        (gguf().with("tokenizer.ggml.pre", "novel"), &["pre-tokenizer \"novel\""]),
+        (gguf().with("tokenizer.ggml.pre", "novel"), &["pre-tokenizer \"novel\"", "--pre-tokenizer"]),
         (
             edited(|it| it.tensor("blk.0.ffn_up.weight").shape.reverse()),
             &["blk.0.ffn_up.weight", "[512, 256]", "[256, 512]"],
@@ -92,14 +113,22 @@ fn a_folder_says_what_it_lacks() {
 
     Tiny::new(&[DType::F16], false).write_folder(folder.path());
     assert_mentions(ModelFile::open(folder.path()).unwrap().tokenizer().unwrap_err(), &["tokenizer.json", "missing"]);
+    fs::write(path("tokenizer.json"), "version https://git-lfs.github.com/spec/v1").unwrap();
+    assert_mentions(Tokenizer::open(&folder, None).unwrap_err(), &["tokenizer.json", "git lfs pull"]);
     fs::File::options().write(true).open(path("model-1.safetensors")).unwrap().set_len(9000).unwrap();
     assert_mentions(refusal(), &["model-1.safetensors", "cut short"]);
     fs::write(path("model-1.safetensors"), "version https://git-lfs.github.com/spec/v1").unwrap();
     assert_mentions(refusal(), &["model-1.safetensors", "git lfs pull"]);
     fs::remove_file(path("model-1.safetensors")).unwrap();
     assert_mentions(refusal(), &["model-1.safetensors", "missing"]);
+    fs::write(path("model-1.safetensors"), "").unwrap();
+    assert_mentions(refusal(), &["model-1.safetensors", "empty"]);
+    fs::write(path("config.json"), "<!doctype html>").unwrap();
+    assert_mentions(refusal(), &["config.json", "web page"]);
     fs::write(path("config.json"), "{").unwrap();
     assert_mentions(refusal(), &["config.json", "line 1"]);
+    fs::rename(path("config.json"), path("adapter_config.json")).unwrap();
+    assert_mentions(refusal(), &["LoRA", "merge it"]);
 }
 
 #[test]
@@ -111,7 +140,9 @@ fn a_damaged_header_is_an_error_or_a_model_and_never_a_panic() {
     proptest!(config, |(edits in vec((places, prop_oneof![Just(0u8), Just(255), any::<u8>()]), 1..4))| {
         let mut bytes = clean.clone();
         edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        let outcome = ModelFile::open(Source::memory(bytes)).and_then(|file| file.tokenizer().and_then(|_| file.plan(&on_cpu())));
+        let file = ModelFile::open(Source::memory(bytes.clone())).and_then(|file| file.tokenizer().map(drop).map(|()| file));
+        prop_assert_eq!(Inspection::read(Source::memory(bytes), None).is_ok_and(|it| it.problem.is_none()), file.is_ok());
+        let outcome = file.and_then(|file| file.plan(&on_cpu()));
         prop_assert!(outcome.map_or_else(|error| error.to_string().contains("the model"), |plan| plan.context == 64));
     });
 }

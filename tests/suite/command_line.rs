@@ -15,21 +15,25 @@ pub fn vkinfer(args: &[&str]) -> Command {
 }
 
 /// A folder with the usual tiny model in it, where commands run under validation.
-struct Desk(TempDir);
+pub struct Desk(pub TempDir);
 
-struct Printed {
-    out: String,
-    err: String,
+pub struct Printed {
+    pub out: String,
+    pub err: String,
 }
 
 impl Desk {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tiny.gguf"), Tiny::usual().gguf().bytes()).unwrap();
         Self(folder)
     }
 
-    fn command(&self, line: &str) -> Command {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    pub fn command(&self, line: &str) -> Command {
         let mut command = vkinfer(&Vec::from_iter(line.split(' ')));
         command.current_dir(&self.0).env("VKINFER_CACHE", self.0.path().join("cache")).envs([
             ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
@@ -40,17 +44,17 @@ impl Desk {
     }
 
     #[track_caller]
-    fn run(&self, line: &str, code: i32) -> Printed {
+    pub fn run(&self, line: &str, code: i32) -> Printed {
         finish(&mut self.command(line), code)
     }
 
-    fn json(&self, line: &str) -> Value {
+    pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.run(&format!("{line} --json"), 0).out).unwrap()
     }
 }
 
 #[track_caller]
-fn finish(command: &mut Command, code: i32) -> Printed {
+pub fn finish(command: &mut Command, code: i32) -> Printed {
     let Output { stdout, stderr, .. } = command.assert().code(code).get_output().clone();
     let printed = Printed { out: String::from_utf8(stdout).unwrap(), err: String::from_utf8(stderr).unwrap() };
     assert!(

@@ -10,14 +10,15 @@ use std::{
 
 use vkinfer::hub::{Hub, is_model_name};
 
-use crate::support::assert_mentions;
+use crate::{command_line::vkinfer, support::assert_mentions};
 
-const FILES: [&str; 5] = [
+const FILES: [&str; 6] = [
     "README.md",
     "m-Q8_0.gguf",
     "big/m-Q4_K_M-00001-of-00002.gguf",
     "big/m-Q4_K_M-00002-of-00002.gguf",
     "../m-F16.gguf",
+    "m_bf16.gguf",
 ];
 
 fn contents(name: &str) -> Vec<u8> {
@@ -89,6 +90,36 @@ fn a_download_resumes_into_the_standard_cache_and_then_works_offline() {
     assert_eq!(hub.fetch("org/repo:q4_k_m").unwrap(), path);
     assert_mentions(hub.fetch("org/repo:Q8_0").unwrap_err(), &["HF_HUB_OFFLINE"]);
     assert_eq!(log.lock().unwrap().len(), requests.len());
+}
+
+#[test]
+fn a_cached_model_outlives_its_hub_and_a_newer_revision() {
+    let cache = tempfile::tempdir().unwrap();
+    let (mut hub, _) = serve(cache.path());
+    let path = hub.fetch("org/repo:BF16").or_else(|_| hub.fetch("org/repo:BF16")).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), contents(FILES[5]));
+    fs::write(cache.path().join("models--org--repo/refs/main"), "def456").unwrap();
+    hub.endpoint += "/gone";
+    assert_eq!(hub.fetch("org/repo:BF16").unwrap(), path);
+}
+
+#[test]
+fn the_program_follows_the_standard_variables() {
+    let home = tempfile::tempdir().unwrap();
+    let (hub, log) = serve(home.path());
+    let complaint = |offline| {
+        let mut command = vkinfer(&["inspect", "-m", "org/repo:Q8_0"]);
+        command.env_remove("HF_HUB_CACHE").env("HF_HOME", home.path()).env("HF_ENDPOINT", &hub.endpoint);
+        command.env("HF_TOKEN", "mine").env("HF_HUB_OFFLINE", offline);
+        String::from_utf8(command.assert().code(1).get_output().stderr.clone()).unwrap()
+    };
+    assert_mentions(complaint("1"), &["org/repo", "HF_HUB_OFFLINE"]);
+    assert_mentions(complaint("0"), &["run again to resume"]);
+    let path = home.path().join("hub").join("models--org--repo").join("snapshots").join("abc123").join(FILES[1]);
+    for offline in ["0", "1"] {
+        assert_mentions(complaint(offline), &[path.to_str().unwrap(), "not a GGUF"]);
+    }
+    assert_mentions(&log.lock().unwrap()[0], &["Bearer mine"]);
 }
 
 #[test]

@@ -8,9 +8,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
+use clap::{ValueEnum, builder::PossibleValuesParser};
 use vkinfer::{
-    Devices, Error, LoadMode, LoadOptions, Model, ModelFile, Size, Source,
+    Devices, Error, LoadMode, LoadOptions, Model, ModelFile, Size, Source, Tokenizer,
     backend::{
         CacheType,
         vulkan::{self, VulkanBackend, VulkanOptions},
@@ -45,10 +45,13 @@ pub struct ModelName {
     /// A GGUF file, a folder, a hub name (org/repo, org/repo:Q4_K_M), or - for standard input
     #[arg(short, long, default_value = DEFAULT_MODEL)]
     model: PathBuf,
+    /// How to cut text into words, for a GGUF whose name for that is unknown, wrong or missing
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Tokenizer::pre_tokenizers()), hide_possible_values = true)]
+    pub pre_tokenizer: Option<String>,
 }
 
 impl ModelName {
-    fn is_stdin(&self) -> bool {
+    pub fn is_stdin(&self) -> bool {
         self.model == Path::new("-")
     }
 
@@ -164,7 +167,7 @@ impl ModelArgs {
 
     /// The same flags, for a model that has already been found.
     pub fn at(&self, path: &Path) -> Self {
-        Self { name: ModelName { model: path.to_owned() }, ..self.clone() }
+        Self { name: ModelName { model: path.to_owned(), ..self.name.clone() }, ..self.clone() }
     }
 
     /// The selected GPUs. None means the CPU.
@@ -182,12 +185,13 @@ impl ModelArgs {
     }
 
     /// Reads the header, and does `prepare` with it, while the devices start.
-    pub fn open<T>(&self, prepare: impl FnOnce(&ModelFile) -> Result<T>) -> Result<(ModelFile, Gpus, T)> {
+    pub fn open<T>(&self, prepare: impl FnOnce(&mut ModelFile) -> Result<T>) -> Result<(ModelFile, Gpus, T)> {
         let source = self.name.source()?;
         std::thread::scope(|scope| {
             let gpus = std::thread::Builder::new().spawn_scoped(scope, || self.open_gpus())?;
-            let file = ModelFile::open(source)?;
-            let prepared = prepare(&file)?;
+            let mut file = ModelFile::open(source)?;
+            self.name.pre_tokenizer.iter().try_for_each(|name| file.set_pre_tokenizer(name))?;
+            let prepared = prepare(&mut file)?;
             Ok((file, gpus.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, prepared))
         })
     }

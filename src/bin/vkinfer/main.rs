@@ -3,14 +3,21 @@
 mod args;
 mod bench;
 mod bench_load;
+mod chat;
 mod check;
+mod completions;
 mod devices;
+mod input;
+mod inspect;
 mod kernels;
 mod logging;
 mod logits;
+mod perplexity;
 mod plan;
+mod reply;
 mod run;
 mod terminal;
+mod tokenize;
 mod tune;
 
 use std::{ffi::OsString, io, path::PathBuf, process::ExitCode};
@@ -35,12 +42,20 @@ struct Cli {
 enum Command {
     /// Answer a prompt
     Run(run::Args),
+    /// Hold a conversation
+    Chat(chat::Args),
+    /// Show a model's settings and sizes, and whether it can run
+    Inspect(inspect::Args),
+    /// Print standard input as a JSON list of token ids
+    Tokenize(tokenize::Args),
     /// List the Vulkan devices, and say which would be used
     Devices(devices::Args),
     /// Show where a model would go, without reading its weights
     Plan(plan::Args),
     /// Write the logits at every position to a NumPy file
     Logits(logits::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
     /// Measure tokens a second
     Bench(bench::Args),
     /// Measure how fast a model loads
@@ -51,20 +66,32 @@ enum Command {
     Check(check::Args),
     /// Show the driver's statistics for each kernel
     Kernels(kernels::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
 }
+
+/// A mistake in the flags that their parser cannot see.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongUsage(String);
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(arguments());
     let outcome = logging::start(cli.verbose, cli.trace.as_deref()).and_then(|_trace| match cli.command {
         Command::Run(args) => run::main(args),
+        Command::Chat(args) => chat::main(args),
+        Command::Inspect(args) => inspect::main(args),
+        Command::Tokenize(args) => tokenize::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Plan(args) => plan::main(args),
         Command::Logits(args) => logits::main(args),
+        Command::Perplexity(args) => perplexity::main(args),
         Command::Bench(args) => bench::main(args),
         Command::BenchLoad(args) => bench_load::main(args),
         Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
         Command::Kernels(args) => kernels::main(args),
+        Command::Completions(args) => completions::main(args),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -74,7 +101,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             terminal::note(format_args!("error: {error}"));
-            ExitCode::FAILURE
+            ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
         }
     }
 }

@@ -1,65 +1,64 @@
 //! `vkinfer run`
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
     time::Instant,
 };
 
 use anyhow::Result;
-use vkinfer::{GenerateOptions, Message, Sampler, Sampling, StopReason};
+use vkinfer::{Message, StopReason};
 
 use crate::{
+    WrongUsage,
     args::{self, ModelArgs},
+    input,
+    reply::{self, ReplyArgs},
     terminal,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The question, or with --raw the text to continue
+    /// The question, or with --raw the text to continue [default: standard input]
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
+    prompt: Option<String>,
+    /// Read the prompt from this file
+    #[arg(short, long, conflicts_with = "prompt")]
+    file: Option<PathBuf>,
     /// Instructions that come before the question
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
     /// Continue the text as it is, without the chat template
     #[arg(long)]
     raw: bool,
-    /// The most tokens to generate; -1 goes on until the model stops
-    #[arg(short, long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
-    n_predict: i64,
     #[command(flatten)]
     model: ModelArgs,
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature, help_heading = "Sampling")]
-    temp: f32,
-    /// Keep this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k, help_heading = "Sampling")]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p, help_heading = "Sampling")]
-    top_p: f32,
-    /// Drop tokens less likely than this share of the likeliest
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p, help_heading = "Sampling")]
-    min_p: f32,
-    /// Make the run repeat [default: random]
-    #[arg(short, long, help_heading = "Sampling")]
-    seed: Option<u64>,
+    #[command(flatten)]
+    reply: ReplyArgs,
+}
+
+impl Args {
+    fn text(&self) -> Result<String> {
+        let text = match (&self.prompt, &self.file) {
+            (Some(prompt), _) => return Ok(prompt.clone()),
+            (_, Some(file)) => input::read_text(file, &self.model.name)?,
+            _ if io::stdin().is_terminal() => String::new(),
+            _ => input::read_text(Path::new("-"), &self.model.name)?,
+        };
+        if text.is_empty() {
+            let problem = "there is no prompt; give some text with --prompt, -f FILE or a pipe, or use `vkinfer chat`";
+            return Err(WrongUsage(problem.into()).into());
+        }
+        Ok(text)
+    }
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let mut options = GenerateOptions::default();
-    options.max_tokens = args.n_predict.try_into().ok();
-    let sampling = &mut options.sampling;
-    (sampling.temperature, sampling.top_k, sampling.top_p) = (args.temp, args.top_k, args.top_p);
-    (sampling.min_p, sampling.seed) = (args.min_p, args.seed);
-    if let Err(error) = Sampler::new(sampling) {
-        clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{error}\n")).exit();
-    }
-
+    let (options, text) = (args.reply.options()?, args.text()?);
     let (file, gpus, prompt) = args.model.open(|file| {
-        let messages = Vec::from_iter(args.system.iter().map(Message::system).chain([Message::user(&args.prompt)]));
+        let messages = Vec::from_iter(args.system.iter().map(Message::system).chain([Message::user(&text)]));
         let tokenizer = file.tokenizer()?;
-        Ok(if args.raw { tokenizer.encode_prompt(&args.prompt) } else { tokenizer.encode_chat(&messages) }?)
+        Ok(if args.raw { tokenizer.encode_prompt(&text) } else { tokenizer.encode_chat(&messages) }?)
     })?;
     let mut loading = args.model.options(&gpus);
     loading.warm_up = Some(prompt.len());
@@ -68,14 +67,8 @@ pub fn main(args: Args) -> Result<()> {
     let start = Instant::now();
     let mut generation = session.generate(&prompt, &options)?;
     let prefill = start.elapsed();
-    let mut stdout = io::stdout();
-    for piece in &mut generation {
-        let piece = piece?;
-        stdout.write_all(if stdout.is_terminal() { terminal::escape(&piece) } else { piece }.as_bytes())?;
-        stdout.flush()?;
-    }
+    reply::print(&mut generation, !args.raw)?;
     let decode = start.elapsed() - prefill;
-    writeln!(stdout)?;
 
     if generation.stop_reason() == Some(StopReason::ContextFull) {
         tracing::warn!("the context is full, so the text is cut short; raise --ctx-size");

@@ -35,7 +35,14 @@ pub fn escape(text: &str) -> String {
 }
 
 pub fn json(value: &impl serde::Serialize) -> Result<()> {
-    Ok(out!("{}", serde_json::to_string_pretty(value)?)?)
+    // JSON itself escapes only the control characters below the space.
+    let mut text = serde_json::to_string_pretty(value)?;
+    for control in '\u{7f}'..='\u{9f}' {
+        if text.contains(control) {
+            text = text.replace(control, &format!("\\u{:04x}", u32::from(control)));
+        }
+    }
+    Ok(out!("{text}")?)
 }
 
 /// Columns of numbers are aligned to the right, and others to the left.

@@ -1,0 +1,94 @@
+//! A model's tokens by id, and the part that each plays.
+
+use std::collections::HashMap;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+
+// Limits far above any real model.
+pub(super) const MAX_TOKENS: usize = 1 << 22;
+const MAX_TOKEN_BYTES: usize = 1 << 14;
+const MAX_MARKER_BYTES: usize = 1 << 22;
+
+/// Tokens that end a turn, whether or not the files say so.
+const END_OF_TURN: &[&str] = &[
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<eos>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Reached by merging.
+    Ordinary,
+    /// Found by its spelling in any text, like `<think>`.
+    Added,
+    /// Found by its spelling, but never in a user's text. It has no text of its own.
+    Control,
+    /// Fills a gap in the ids.
+    #[default]
+    Unused,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Token {
+    pub spelling: String,
+    pub kind: Kind,
+}
+
+impl Token {
+    /// Many files fail to mark their control tokens, so the spelling counts as well.
+    pub fn new(spelling: &str, declared: Kind) -> Self {
+        let looks_like_control = match declared {
+            Kind::Added => spelling == "<start_of_turn>" || spelling.starts_with("<|") && spelling.ends_with("|>"),
+            _ => spelling == "</s>",
+        };
+        let kind = match spelling {
+            "" => Kind::Unused,
+            _ if looks_like_control || END_OF_TURN.contains(&spelling) => Kind::Control,
+            _ => declared,
+        };
+        Self { spelling: spelling.to_owned(), kind }
+    }
+
+    pub fn ends_turn(&self) -> bool {
+        END_OF_TURN.contains(&&*self.spelling)
+    }
+
+    /// Whether it is found by its spelling, before any merging.
+    pub fn is_marker(&self) -> bool {
+        matches!(self.kind, Kind::Added | Kind::Control)
+    }
+}
+
+pub(super) fn check_limits(tokens: &[Token]) -> Result<(), String> {
+    let within = |count: usize, limit: usize, what: &str| match count <= limit {
+        true => Ok(()),
+        false => Err(format!("it has {count} {what}, over the limit of {limit}")),
+    };
+    let len = |token: &Token| token.spelling.len();
+    within(tokens.len(), MAX_TOKENS, "tokens")?;
+    within(tokens.iter().map(len).max().unwrap_or(0), MAX_TOKEN_BYTES, "bytes in one token")?;
+    within(tokens.iter().filter(|it| it.is_marker()).map(len).sum(), MAX_MARKER_BYTES, "bytes of added tokens")
+}
+
+/// The ids that merging may reach, which no control token is among.
+pub(super) fn mergeable(tokens: &[Token]) -> HashMap<Box<str>, u32> {
+    let allowed = tokens.iter().zip(0..).filter(|(token, _)| token.kind != Kind::Control);
+    let mut ids = HashMap::with_capacity(tokens.len());
+    ids.extend(allowed.map(|(token, id)| (token.spelling.as_str().into(), id)));
+    ids
+}
+
+/// Searches for many spellings at once, in memory that is proportional to their length.
+pub(super) fn finder<'a>(spellings: impl Iterator<Item = &'a String>, kind: MatchKind) -> Result<AhoCorasick, String> {
+    let mut builder = AhoCorasick::builder();
+    builder.match_kind(kind).kind(Some(AhoCorasickKind::NoncontiguousNFA)).dense_depth(1);
+    builder.build(spellings).map_err(|error| error.to_string())
+}

@@ -1,0 +1,159 @@
+"""Writes references.json: tiny vocabularies, and what other programs make of texts with them.
+
+Needs llama.cpp's `llama-tokenize` on the path, and the `gguf`, `sentencepiece` and `transformers` packages.
+"""
+
+import io
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import sentencepiece
+import tokenizers
+from samples import PIECES, varied
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from transformers.utils.chat_template_utils import render_jinja_template
+
+FOLDER = Path(__file__).parent
+CONTROLS, ADDED = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"], ["<think>"]
+MARKERS = CONTROLS + ADDED
+TEXTS = ["", "a", " jumps", "<s>a</s> b<|end|>\n c<think>  d", "".join(PIECES), *varied(8, seed=2)]
+PRE_TOKENIZERS = ["llama-bpe", "dbrx", "qwen2", "gpt-2", "olmo", "smollm", "refact", "tekken", "gpt-4o", "default"]
+SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+CHATS = [
+    [("user", " Hi, <b>you</b> & 'é'! \n")],
+    [("system", "Be brief."), ("user", "One"), ("assistant", "<think>\nHm.\n</think>\n\nTwo"), ("user", "Three\n")],
+]
+
+
+def types(tokens: list[str]) -> list[int]:
+    return [3 if it in CONTROLS else 4 if it in ADDED else 6 if it.startswith("<0x") else 1 for it in tokens]
+
+
+def byte_pairs() -> dict:
+    """Trained on unsplit text, so that tokens span words and a wrong cut changes the ids."""
+    trained = tokenizers.Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
+    trained.train_from_iterator(varied(500, seed=3), trainer)
+    model = json.loads(trained.to_str())["model"]
+    # No merges lead to the last one.
+    tokens = [*MARKERS, *sorted(model["vocab"], key=model["vocab"].get), "Ġjumps"]
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return {"model": "gpt2", "tokens": tokens, "token_type": types(tokens), "merges": merges}
+
+
+def sentence_piece() -> dict:
+    file = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(varied(500, seed=3)),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=700,
+        character_coverage=0.98,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        control_symbols=CONTROLS[3:],
+        user_defined_symbols=ADDED,
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
+    tokens, scores = zip(*((model.id_to_piece(it), model.get_score(it)) for it in range(len(model))), strict=True)
+    # Rounded into ties, which real vocabularies have too.
+    return {"model": "llama", "tokens": tokens, "token_type": types(tokens), "scores": [it // 2 for it in scores]}
+
+
+def llama_cpp_ids(vocabulary: dict, settings: dict) -> list[list[int]]:
+    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+        writer = gguf.GGUFWriter(file.name, "llama")
+        for key, value in ({f"tokenizer.ggml.{key}": it for key, it in vocabulary.items()} | settings).items():
+            add = {str: writer.add_string, bool: writer.add_bool}.get(type(value), writer.add_array)
+            add(key, list(value) if isinstance(value, tuple) else value)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        command = ["llama-tokenize", "-m", file.name, "--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
+        runs = (subprocess.run(command, input=text.encode(), capture_output=True, check=True) for text in TEXTS)
+        return [json.loads(run.stdout) for run in runs]
+
+
+def library_model(vocabulary: dict) -> models.BPE:
+    ids = {token: number for number, token in enumerate(vocabulary["tokens"])}
+    if "merges" in vocabulary:
+        return models.BPE(ids, [tuple(pair.split(" ")) for pair in vocabulary["merges"]])
+    cuts = ((token[:at], token[at:]) for token in ids for at in range(1, len(token)))
+    merges = [pair for pair in cuts if all(half in ids for half in pair)]
+    return models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True)
+
+
+def folder(family: str, vocabularies: dict) -> dict:
+    """A tokenizer.json with the steps that the family's own has."""
+    name = "byte_pairs" if family in ("qwen2", "granite", "olmoe") else "sentence_piece"
+    it = tokenizers.Tokenizer(library_model(vocabularies[name]))
+    spaces, bytes_alone = normalizers.Replace(" ", "▁"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    normalizer, steps = {
+        "qwen2": (normalizers.NFC(), [pre_tokenizers.Split(Regex(SPLIT), "isolated"), bytes_alone]),
+        "granite": (None, [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]),
+        "olmoe": (normalizers.NFC(), [pre_tokenizers.ByteLevel(False)]),
+        "gemma3": (spaces, [pre_tokenizers.Split(" ", "merged_with_previous")]),
+        "phi3": (normalizers.Sequence([normalizers.Prepend("▁"), spaces]), []),
+        "mixtral": (None, [pre_tokenizers.Metaspace(prepend_scheme="first", split=False)]),
+    }[family]
+    it.normalizer, it.pre_tokenizer = normalizer, pre_tokenizers.Sequence(steps)
+    it.add_special_tokens([AddedToken(token, rstrip=family == "phi3", normalized=False) for token in CONTROLS])
+    it.add_tokens([AddedToken(token, normalized=False) for token in ADDED] + (["   "] if family == "olmoe" else []))
+    if name == "byte_pairs":
+        it.decoder = decoders.ByteLevel()
+    else:
+        strip = [] if family == "gemma3" else [decoders.Strip(" ", 1)]
+        it.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+        it.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    ids = [it.encode(text).ids for text in TEXTS]
+    steps = json.loads(it.to_str())
+    model = steps.pop("model")
+    del model["vocab"]
+    vocabularies[name]["library_model"] = model | {"merges": [" ".join(pair) for pair in model["merges"]]}
+    # Only texts that do not come back as they were.
+    decoded = [None if it.decode(row) == text else it.decode(row) for row, text in zip(ids, TEXTS, strict=True)]
+    return {"vocabulary": name, "steps": steps, "ids": ids, "decoded": decoded}
+
+
+def rendered(template: Path) -> list[str]:
+    chats = [[{"role": role, "content": content} for role, content in chat] for chat in CHATS]
+    variables = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
+    return render_jinja_template(chats, chat_template=template.read_text(encoding="utf-8"), **variables)[0]
+
+
+def main() -> None:
+    vocabularies = {"byte_pairs": byte_pairs(), "sentence_piece": sentence_piece()}
+    cases = {name: ("byte_pairs", {"tokenizer.ggml.pre": name}) for name in PRE_TOKENIZERS} | {
+        "no name": ("byte_pairs", {}),
+        "llama": ("sentence_piece", {}),
+        "gemma3": ("sentence_piece", {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.pre": "default"}),
+        "phi3": ("sentence_piece", {"general.name": "Phi3"}),
+    }
+    sections = {
+        "gguf": {
+            case: {"vocabulary": name, "settings": settings, "ids": llama_cpp_ids(vocabularies[name], settings)}
+            for case, (name, settings) in cases.items()
+        },
+        "folders": {it: folder(it, vocabularies) for it in ["qwen2", "granite", "olmoe", "gemma3", "phi3", "mixtral"]},
+        "templates": {path.name: rendered(path) for path in sorted(FOLDER.glob("templates/*.jinja"))},
+        "vocabularies": vocabularies,
+        "inputs": {"texts": TEXTS, "chats": CHATS},
+    }
+    blocks = []
+    for section, entries in sections.items():
+        lines = (json.dumps({key: it}, ensure_ascii=False, separators=(",", ":"))[1:-1] for key, it in entries.items())
+        blocks.append(f'"{section}": {{\n' + ",\n".join(lines) + "\n}")
+    (FOLDER / "references.json").write_text("{\n" + ",\n".join(blocks) + "\n}\n", encoding="utf-8")
+
+
+main()

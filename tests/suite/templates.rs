@@ -1,0 +1,94 @@
+//! Chat templates, against what `transformers` renders.
+
+use std::{fs, path::Path};
+
+use serde_json::from_value;
+use vkinfer::{Message, Tokenizer};
+
+use crate::{
+    support::{assert_mentions, gguf::Value},
+    tokenizers::{REFERENCES, gguf, open, section},
+};
+
+fn with_template(vocabulary: &str, source: &str) -> Tokenizer {
+    let gguf = gguf(vocabulary).with("tokenizer.ggml.bos_token_id", Value::U32(1));
+    open(gguf.with("tokenizer.ggml.eos_token_id", Value::U32(2)).with("tokenizer.chat_template", source)).unwrap()
+}
+
+#[test]
+fn they_render_as_in_python_with_any_line_endings() {
+    let chats: Vec<Vec<(String, String)>> = from_value(REFERENCES["inputs"]["chats"].clone()).unwrap();
+    for (name, texts) in section("templates") {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/text/templates");
+        let source = fs::read_to_string(folder.join(name)).unwrap().replace("\r\n", "\n");
+        for tokenizer in [with_template("qwen2", &source), with_template("llama", &source.replace('\n', "\r\n"))] {
+            for (index, chat) in chats.iter().enumerate() {
+                let messages = Vec::from_iter(chat.iter().map(|(role, content)| Message::new(role, content)));
+                let found = tokenizer.encode_chat(&messages).unwrap();
+                let expected = tokenizer.encode_prompt(texts[index].as_str().unwrap()).unwrap();
+                assert_eq!(tokenizer.decode(&found), tokenizer.decode(&expected), "{name}");
+                assert_eq!(found, expected, "{name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_first_token_comes_once_whether_or_not_the_template_writes_it() {
+    for vocabulary in ["llama", "llama-bpe"] {
+        for source in ["{{ bos_token }}<|end|>", "<|end|>"] {
+            assert_eq!(with_template(vocabulary, source).encode_chat(&[]).unwrap(), [1, 3]);
+        }
+    }
+    assert_eq!(with_template("qwen2", "<|end|>").encode_chat(&[]).unwrap(), [3]);
+}
+
+#[test]
+fn one_that_is_missing_wrong_or_unwilling_says_so() {
+    assert_mentions(open(gguf("llama")).unwrap().encode_chat(&[]).unwrap_err(), &["no chat template", "--raw"]);
+    for (source, expected) in
+        [("\n{% if %}", "template:2"), ("\n\n{{ raise_exception('No.') }}", "No. (in template:3)")]
+    {
+        assert_mentions(with_template("llama", source).encode_chat(&[]).unwrap_err(), &["chat template", expected]);
+    }
+}
+
+#[test]
+fn their_work_and_memory_are_bounded() {
+    let repeating =
+        |step: &str| format!("{{% set it = namespace(x='a\"') %}}{{% for _ in range(99999) %}}{step}{{% endfor %}}");
+    let growing = |value: &str| repeating(&format!("{{% set it.x = {value} %}}"));
+    let cases = [
+        (repeating("{% for _ in range(99999) %}{% endfor %}"), "limit"),
+        (repeating(&"text".repeat(10_000)), "bytes in all"),
+        (repeating("{% set x %}{{ it.x }}{{ it.x }}{% endset %}{% set it.x = x %}"), "bytes in one value"),
+        (growing("it.x + it.x"), "bytes in one value"),
+        (growing("it.x ~ it.x"), "bytes in one value"),
+        (growing("it.x | tojson"), "bytes in one value"),
+        (growing("it.x | replace('', it.x)"), "bytes in one value"),
+        (growing("it.x.replace('', it.x)"), "bytes in one value"),
+        (growing("it.x.join(it.x)"), "bytes in one value"),
+        (growing("[it.x, it.x]"), "bytes in one value"),
+        (growing("[it.x]"), "levels of nesting"),
+        (growing("it"), "namespace"),
+        ("{{ 'a' * 99999999 }}".into(), "bytes in one value"),
+        ("{{ 1 in 10 ** 15 * [0] }}".into(), "bytes in one value"),
+        ("{{ 'a' | indent(width=10 ** 12) }}".into(), "bytes in one value"),
+        ("{{ '%999999999999s' | format('a') }}".into(), "bytes in one value"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}".into(), "recursion limit"),
+        (format!("{{{{ x{} }}}}", "+x".repeat(100_000)), "tokens in a tag"),
+        (format!("{{% if x %}}{}", "{%elif x%}".repeat(26_000)), "syntax error"),
+        ("a".repeat(300_000), "bytes of source"),
+    ];
+    for (source, expected) in cases {
+        assert_mentions(with_template("llama", &source).encode_chat(&[]).unwrap_err(), &["chat template", expected]);
+    }
+}
+
+#[test]
+fn a_long_conversation_is_within_the_bounds() {
+    let turns = ["user", "assistant"].iter().cycle().take(1001);
+    let messages = Vec::from_iter(turns.map(|role| Message::new(*role, "word ".repeat(100))));
+    let tokenizer = with_template("qwen2", include_str!("../data/text/templates/thinking.jinja"));
+    assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&messages).unwrap()).matches("word").count(), 100_100);
+}
