@@ -22,7 +22,7 @@ use crate::units::MIB;
 
 // Limits far above any real template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
-const MAX_INSTRUCTIONS: u64 = 10_000_000;
+const MAX_INSTRUCTIONS: usize = 10_000_000;
 const MAX_VALUE_BYTES: usize = 8 * MIB;
 const MAX_TOTAL_BYTES: usize = 256 * MIB;
 const MAX_SECONDS: usize = 5;
@@ -42,7 +42,11 @@ pub(super) fn refuse(reason: impl ToString) -> Error {
 }
 
 fn within(amount: usize, limit: usize, what: &str) -> Result<usize, Error> {
-    if amount <= limit { Ok(amount) } else { Err(refuse(format!("it is over the limit of {limit} {what}"))) }
+    if amount <= limit { Ok(amount) } else { Err(over_limit(limit, what)) }
+}
+
+fn over_limit(limit: usize, what: &str) -> Error {
+    refuse(format!("it is over the limit of {limit} {what}"))
 }
 
 /// Renders with Python's methods on strings, lists and maps.
@@ -55,8 +59,10 @@ pub(super) fn render(mut jinja: Environment<'static>, source: &str, variables: V
         let program = metered(&machinery::get_compiled_template(&template).instructions);
         let mut text = String::new();
         let mut output = machinery::make_string_output(&mut text);
-        Vm::new(&jinja).eval(&program, variables, &BTreeMap::new(), &mut output, AutoEscape::None)?;
-        Ok(text)
+        match Vm::new(&jinja).eval(&program, variables, &BTreeMap::new(), &mut output, AutoEscape::None) {
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(over_limit(MAX_INSTRUCTIONS, "instructions")),
+            outcome => outcome.map(|_| text),
+        }
     };
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run).map_err(refuse)?;
@@ -65,7 +71,7 @@ pub(super) fn render(mut jinja: Environment<'static>, source: &str, variables: V
 }
 
 fn add_checks(jinja: &mut Environment<'_>) {
-    jinja.set_fuel(Some(MAX_INSTRUCTIONS));
+    jinja.set_fuel(Some(MAX_INSTRUCTIONS as u64));
     let (spent, start) = (AtomicUsize::new(0), Instant::now());
     jinja.add_filter(PAY, move |value: Value| {
         within(start.elapsed().as_secs() as usize + 1, MAX_SECONDS, "seconds")?;

@@ -51,6 +51,8 @@ impl ChatTemplate {
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
         jinja.add_filter("tojson", to_json);
+        // MiniJinja takes none for an empty list, and Python does not.
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_function("raise_exception", |reason: String| Err::<(), _>(refuse(reason)));
         jinja.add_function("strftime_now", |format: String| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(refuse)

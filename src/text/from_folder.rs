@@ -1,6 +1,9 @@
 //! Reads the tokenizer of a Hugging Face folder.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    panic,
+};
 
 use serde_json::Value as Json;
 use tokenizers::{
@@ -19,7 +22,9 @@ const TOKENIZER: &str = "tokenizer.json";
 pub(super) fn read(folder: &Folder) -> Result<Parts> {
     let file = folder.name_of(TOKENIZER);
     let text = folder.text(TOKENIZER)?.ok_or_else(|| folder.missing(TOKENIZER))?;
-    let mut library: tokenizers::Tokenizer = text.parse().map_err(|error| invalid(&file, error))?;
+    // The library panics on some contradictions, such as a merge that is longer than every token.
+    let parsed = panic::catch_unwind(|| text.parse()).unwrap_or_else(|_| Err("its parts do not agree".into()));
+    let mut library: tokenizers::Tokenizer = parsed.map_err(|error| invalid(&file, error))?;
     let json = |name| folder.json::<Json>(name).map(Option::unwrap_or_default);
     let (settings, model, generation) =
         (json("tokenizer_config.json")?, json("config.json")?, json("generation_config.json")?);

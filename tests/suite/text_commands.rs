@@ -46,11 +46,11 @@ fn a_prompt_is_the_same_from_a_flag_a_file_and_a_pipe() {
     desk.write("prompt.txt", saved);
     let line = format!("run {GREEDY} --system rules");
     let by_flag = desk.run(&format!("{line} -p one\ntwo"), 0);
-    // The first token, 5 and 7 letters that have no merges, and the end of each message.
-    assert_mentions(&by_flag.err, &["prompt: 14 tokens"]);
+    // The first token, twelve letters less the merges `le` and `ne`, and the end of each message.
+    assert_mentions(&by_flag.err, &["prompt: 13 tokens"]);
     for printed in [desk.run(&format!("{line} -f prompt.txt"), 0), piped(&desk, &line, saved, 0)] {
         assert_eq!(printed.out, by_flag.out);
-        assert_mentions(printed.err, &["prompt: 14 tokens"]);
+        assert_mentions(printed.err, &["prompt: 13 tokens"]);
     }
 }
 

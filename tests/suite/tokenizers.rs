@@ -92,7 +92,8 @@ fn each_gguf_tokenizer_gives_llama_cpps_ids() {
 #[test]
 fn each_familys_folder_encodes_and_decodes_as_in_python() {
     for (family, case) in section("folders") {
-        let tokenizer = Tokenizer::open(folder(&tokenizer_json(family), json!({"bos_token": "<s>"})), None).unwrap();
+        let tokenizer =
+            Tokenizer::open(folder(&tokenizer_json(family), json!({"bos_token": "<s>"})).path(), None).unwrap();
         for (index, text) in texts().iter().enumerate() {
             let found = tokenizer.encode_prompt(text).unwrap();
             let mut expected: Vec<u32> = from_value(case["ids"][index].clone()).unwrap();
@@ -148,7 +149,7 @@ fn a_users_text_never_becomes_a_control_token_and_comes_back_whole() {
     for (family, _) in section("folders") {
         let mut json = tokenizer_json(family);
         json["added_tokens"][3]["normalized"] = true.into();
-        tokenizers.push(Tokenizer::open(folder(&json, json!({"chat_template": TEMPLATE})), None).unwrap());
+        tokenizers.push(Tokenizer::open(folder(&json, json!({"chat_template": TEMPLATE})).path(), None).unwrap());
     }
     let fragments = [
         "<",
@@ -184,7 +185,7 @@ fn merging_never_reaches_a_control_token() {
         let mut control = json["added_tokens"][0].clone();
         (control["id"], control["content"]) = (token.into(), "er".into());
         json["added_tokens"].as_array_mut().unwrap().push(control);
-        let from_folder = Tokenizer::open(folder(&json, json!({})), None);
+        let from_folder = Tokenizer::open(folder(&json, json!({})).path(), None);
         for tokenizer in [open(with_control(gguf(name), token as usize)).unwrap(), from_folder.unwrap()] {
             assert_eq!(tokenizer.encode_with_controls("er").unwrap(), [token]);
             assert_eq!(tokenizer.decode(&tokenizer.encode("er").unwrap()), "er");
@@ -217,7 +218,7 @@ fn a_broken_vocabulary_is_named() {
     let refusal = |edit: fn(&mut Json)| {
         let mut json = tokenizer_json("qwen2");
         edit(&mut json);
-        Tokenizer::open(folder(&json, json!({})), None).unwrap_err()
+        Tokenizer::open(folder(&json, json!({})).path(), None).unwrap_err()
     };
     assert_mentions(refusal(|it| it["model"]["vocab"]["a"] = u32::MAX.into()), &["tokenizer.json", "over the limit"]);
     let unmergeable = |it: &mut Json| it["model"] = json!({"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]});
