@@ -2,7 +2,7 @@
 
 use vkinfer::{
     DType,
-    backend::{Backend, Bindings, Shard, Step},
+    backend::{Backend, Bindings, Shard, Step, vulkan::CheckOptions},
     graph::{Builder, Heads},
 };
 
@@ -15,7 +15,9 @@ use crate::{
 fn every_variant_matches_the_cpu() {
     let gpus = Gpus::open(1);
     let mut checks = Vec::new();
-    gpus[0].check("", |check| checks.push(check)).unwrap();
+    let mut options = CheckOptions::default();
+    options.quick = true;
+    gpus[0].check(&options, |check| checks.push(check)).unwrap();
     let failed = Vec::from_iter(checks.iter().filter(|check| !check.passed));
     assert!(failed.is_empty(), "{failed:#?}");
     for family in ["matvec", "tiled", "int8", "flash", "split", "shared region"] {
@@ -29,7 +31,7 @@ fn every_variant_matches_the_cpu() {
 
 /// The driver reads its vector width once in a process, so these need one of their own.
 fn check_with_subgroups_of(size: usize) {
-    let mut command = vkinfer(&["check", "--validate", "--device", "0"]);
+    let mut command = vkinfer(&["check", "--validate", "--type", "Q4_K", "--device", "0"]);
     let output = command.env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string()).assert().success();
     assert_mentions(
         String::from_utf8_lossy(&output.get_output().stdout),

@@ -21,8 +21,16 @@ pub(crate) struct Case {
     pub shard_rows: usize,
     /// Starts each matrix this many bytes off alignment.
     pub misalignment: usize,
-    /// Whether to run every variant of its kernels, or only the default.
-    pub every_variant: bool,
+    pub coverage: Coverage,
+}
+
+/// Which of the variants that can run a case are tried.
+#[derive(Clone, Copy)]
+pub(crate) enum Coverage {
+    Default,
+    /// The smallest of each shader.
+    EveryKernel,
+    EveryVariant,
 }
 
 impl Case {
@@ -38,7 +46,7 @@ impl Case {
             magnitude: 1.0,
             shard_rows: usize::MAX,
             misalignment: 0,
-            every_variant: false,
+            coverage: Coverage::Default,
         })
     }
 
@@ -59,7 +67,7 @@ impl Case {
     }
 
     fn in_every_variant(self) -> Self {
-        Self { every_variant: true, ..self }
+        Self { coverage: Coverage::EveryVariant, ..self }
     }
 }
 
@@ -190,25 +198,32 @@ fn product(dtype: DType, rows: usize, columns: usize, tokens: usize, note: &str)
     })
 }
 
-pub(crate) fn table() -> Result<Vec<Case>> {
-    Ok([formats()?, fusions()?, attention()?, mixtures()?, on_their_own()?].concat())
+pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
+    Ok([formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?].concat())
 }
 
 /// Each format in every kernel that reads weights.
-fn formats() -> Result<Vec<Case>> {
+fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
-    for &dtype in DType::ALL {
+    for &dtype in dtypes {
+        let thorough = !quick || [DType::F16, DType::Q4_K].contains(&dtype);
+        let coverage = if thorough { Coverage::EveryVariant } else { Coverage::EveryKernel };
         let columns = match dtype.block_weights() {
             1 => 556,
             32 => 17 * 32,
             block => 3 * block,
         };
-        cases.push(product(dtype, 131, columns, 1, "")?.in_every_variant());
+        cases.push(Case { coverage, ..product(dtype, 131, columns, 1, "")? });
         // Inputs and sums far beyond the 65,504 of half precision.
-        cases.push(Case { magnitude: 1e5, ..product(dtype, 131, columns, 37, ", large sums")?.in_every_variant() });
-        for misalignment in [1, 2, 4] {
+        cases.push(Case { magnitude: 1e5, coverage, ..product(dtype, 131, columns, 37, ", large sums")? });
+        for misalignment in [1, 2, 4].into_iter().take(if thorough { 3 } else { 1 }) {
             let note = format!(", in shards, off by {misalignment}");
-            cases.push(Case { misalignment, shard_rows: 50, ..product(dtype, 131, columns, 1, &note)? });
+            cases.push(Case {
+                misalignment,
+                shard_rows: 50,
+                coverage: Coverage::EveryKernel,
+                ..product(dtype, 131, columns, 1, &note)?
+            });
         }
         let embed = Case::new(format!("embed {dtype}"), 23, |g| look_up(g, dtype, 13, columns))?;
         cases.push(Case { misalignment: 3, shard_rows: 5, ..embed });

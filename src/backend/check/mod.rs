@@ -3,5 +3,5 @@
 mod cases;
 mod fixture;
 
-pub(super) use cases::{Case, Layer, table};
+pub(super) use cases::{Case, Coverage, Extra, Layer, table};
 pub(super) use fixture::{Data, Fixture, deviation};

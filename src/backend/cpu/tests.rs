@@ -25,7 +25,7 @@ fn layer(tokens: usize) -> Case {
 fn every_instruction_set_matches_the_reference_in_every_case() {
     let backends = Vec::from_iter(Isa::available().map(|isa| CpuBackend::with(Workers::shared(), Some(isa))));
     let mut failures = Vec::new();
-    for case in table().unwrap().into_iter().chain([layer(70)]) {
+    for case in table(DType::ALL, false).unwrap().into_iter().chain([layer(70)]) {
         let data = Data::new(&case);
         let expected = run(&CpuBackend::reference(), &case, &data);
         // Inputs are rounded to bytes only for quantised weights.
@@ -42,7 +42,7 @@ fn every_instruction_set_matches_the_reference_in_every_case() {
 #[test]
 fn results_depend_on_neither_threads_nor_shards() {
     let (alone, together) = (CpuBackend::with_threads(1), CpuBackend::with_threads(3));
-    let others = table().unwrap().into_iter().filter(|case| !case.name.starts_with("product"));
+    let others = table(DType::ALL, false).unwrap().into_iter().filter(|case| !case.name.starts_with("product"));
     for case in others.chain([1, 3, 70].map(layer)) {
         let data = Data::new(&case);
         let [whole, cut] = [usize::MAX, 13].map(|shard_rows| Case { shard_rows, ..case.clone() });

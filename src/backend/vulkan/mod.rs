@@ -33,11 +33,10 @@ mod variants;
 
 use std::{path::PathBuf, sync::Arc};
 
-pub use ceilings::Ceilings;
 pub use instance::Validation;
 pub use profile::KernelTime;
 pub use select::{DeviceInfo, DeviceType};
-pub use self_check::Check;
+pub use self_check::{Check, CheckOptions};
 pub use statistics::KernelStatistics;
 pub use tune::{Timing, Trial};
 

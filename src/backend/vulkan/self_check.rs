@@ -1,21 +1,33 @@
 //! Holds every kernel variant against the CPU, and tries each rung of the import ladder.
 
-use std::{collections::BTreeSet, io::Write};
+use std::{collections::BTreeSet, io::Write, mem::discriminant};
 
 use serde::Serialize;
 
 use super::{VulkanBackend, variants::Variant};
 use crate::{
-    Error, HostRegion, Result,
+    DType, Error, HostRegion, Result,
     backend::{
         Backend, Buffer, CacheType, Transfer,
-        check::{self, Case, Data, Fixture, deviation},
+        check::{self, Case, Coverage, Data, Fixture, deviation},
         cpu::CpuBackend,
         import_confirmed, region_alignment,
     },
     graph::Op,
     units::MIB,
 };
+
+/// Which checks to run. By default, all.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CheckOptions {
+    /// Only the cases whose name contains this.
+    pub filter: String,
+    /// Of the cases for each weight format, only those for these.
+    pub dtypes: Option<Vec<DType>>,
+    /// Runs most formats in only one shape of each kernel, for devices that compile slowly.
+    pub quick: bool,
+}
 
 /// The outcome of one check.
 #[derive(Clone, Debug, Serialize)]
@@ -32,19 +44,20 @@ pub struct Check {
 }
 
 impl VulkanBackend {
-    /// Tries the import ladder, and then runs every variant of every kernel against the CPU, for the
-    /// cases whose name contains `filter`. `report` hears of each outcome as it comes.
-    pub fn check(&self, filter: &str, mut report: impl FnMut(Check)) -> Result<()> {
+    /// Tries the import ladder, and then runs every variant of every kernel against the CPU.
+    /// `report` hears of each outcome as it comes.
+    pub fn check(&self, options: &CheckOptions, mut report: impl FnMut(Check)) -> Result<()> {
+        let filter = options.filter.as_str();
         if "import".contains(filter) {
             self.check_imports(&mut report)?;
         }
-        let cases = check::table()?;
+        let cases = check::table(options.dtypes.as_deref().unwrap_or(DType::ALL), options.quick)?;
         cases.iter().filter(|case| case.name.contains(filter)).try_for_each(|case| self.check_case(case, &mut report))
     }
 
     fn check_case(&self, case: &Case, report: &mut impl FnMut(Check)) -> Result<()> {
         let data = Data::new(case);
-        let expected = Fixture::new(&CpuBackend::new(), case, &data)?.run_default()?;
+        let expected = Fixture::new(&CpuBackend::reference(), case, &data)?.run_default()?;
         let fixture = Fixture::new(self, case, &data)?;
         let hardware = self.device.physical.hardware;
         // Round `n` takes the `n`th candidate wherever there is a choice.
@@ -52,8 +65,16 @@ impl VulkanBackend {
         while round < rounds {
             let mut used = BTreeSet::new();
             let program = self.compile_with(&case.graph, &fixture.bindings, &mut |problem| {
-                let candidates = hardware.candidates(problem);
-                rounds = if case.every_variant { rounds.max(candidates.len()) } else { 1 };
+                let mut candidates = hardware.candidates(problem);
+                match case.coverage {
+                    Coverage::Default => candidates.truncate(1),
+                    Coverage::EveryKernel => {
+                        candidates.sort();
+                        candidates.dedup_by_key(|variant| discriminant(variant));
+                    }
+                    Coverage::EveryVariant => {}
+                }
+                rounds = rounds.max(candidates.len());
                 used.insert(candidates[round % candidates.len()]);
                 candidates[round % candidates.len()]
             });

@@ -9,9 +9,12 @@ use serde::Serialize;
 use super::{VulkanBackend, kernel::Constant, variants::Problem};
 use crate::{
     DType, Result,
-    backend::{CacheType, check::Layer},
+    backend::{
+        CacheType,
+        check::{Extra, Layer},
+    },
     error::require,
-    graph::{Builder, MAX_TOP_K},
+    graph::{Builder, Heads, MAX_TOP_K},
 };
 
 /// One pipeline, as the driver describes it.
@@ -33,7 +36,7 @@ pub struct KernelStatistics {
 }
 
 impl VulkanBackend {
-    /// Compiles the kernels of an 8B model in each of `dtypes`, and returns the driver's account of
+    /// Compiles the kernels of an 8B model, dense and with experts, in each of `dtypes`, and returns the driver's account of
     /// them. Nothing runs. The device must have been opened with `statistics`.
     pub fn kernel_statistics(&self, dtypes: &[DType], every_variant: bool) -> Result<Vec<KernelStatistics>> {
         let name = &self.device.name;
@@ -49,7 +52,15 @@ impl VulkanBackend {
                 let (mut builder, layer) = (Builder::new(), Layer::typical(dtype));
                 let table = builder.weight(dtype, 1024, layer.width);
                 let (embedded, x) = (builder.embed(table), layer.build(&mut builder));
-                let x = builder.add(embedded, x);
+                let mut x = builder.add(embedded, x);
+                let windowed = Heads { window: Some(1024), ..layer.heads };
+                for other in [
+                    Layer { extra: Extra::Biases, hidden: 768, experts: Some((32, 8)), ..layer },
+                    Layer { extra: Extra::HeadNorms, heads: windowed, ..layer },
+                ] {
+                    let more = other.build(&mut builder);
+                    x = builder.add(x, more);
+                }
                 builder.top_k(x, MAX_TOP_K);
                 let graph = builder.finish()?;
                 for (tokens, cache_type) in [1, 2, 4, 8, 16, 32, 64, 512]

@@ -69,10 +69,13 @@ fn kernels_are_right_without_subgroups_and_with_every_dispatch_cut() {
     physical.hardware = Hardware { class: Class::Other, ..smallest };
     let gpu = VulkanBackend { pace: Arc::new(Pace::crawling()), ..VulkanBackend::open(physical, &options).unwrap() };
     let mut count = 0;
-    for filter in ["mixed formats", "byte cache", "norm", "4/1x128"] {
-        gpu.check(filter, |check| count += usize::from(check.passed || panic!("{check:?}"))).unwrap();
+    for filter in ["mixed formats", "byte cache", "norm ", "RowNorms", "4/1x128"] {
+        gpu.check(&CheckOptions { filter: filter.into(), ..Default::default() }, |check| {
+            count += usize::from(check.passed || panic!("{check:?}"))
+        })
+        .unwrap();
     }
-    assert_eq!(count, 10);
+    assert_eq!(count, 12);
     drop(gpu);
     assert_silent(&validation);
 }
@@ -110,7 +113,7 @@ fn a_layer_of_mixed_formats_decodes_in_seven_dispatches() {
 
 #[test]
 fn the_scratch_for_a_batch_holds_every_smaller_one() {
-    for case in check::table().unwrap() {
+    for case in check::table(DType::ALL, true).unwrap() {
         let most = scratch::bytes_for_up_to(&case.graph, 40);
         assert!((1..40).all(|tokens| scratch::bytes_for_up_to(&case.graph, tokens) <= most), "{}", case.name);
     }

@@ -155,7 +155,7 @@ impl VulkanBackend {
                 let repeats = if tokens <= MAX_VECTOR_TOKENS { 8 } else { 1 };
                 let case = Case::attention(heads, cache_type, tokens, DEPTH, repeats)?;
                 let data = Data::new(&case);
-                let expected = Fixture::new(&CpuBackend::new(), &case, &data)?.run_default()?;
+                let expected = Fixture::new(&CpuBackend::reference(), &case, &data)?.run_default()?;
                 let bytes = 2 * (DEPTH + tokens) * cache_type.row_bytes(heads.cache_width());
                 let flops = 4 * tokens * heads.queries * heads.size * (DEPTH + tokens / 2);
                 Ok(Workload { case, data, expected, repeats, bytes, flops })
@@ -189,7 +189,7 @@ impl Workload {
         };
         let small = sum_of_products(DISTINCT.0, DISTINCT.1, 1)?;
         let mut data = Data::new(&small);
-        let answers = Fixture::new(&CpuBackend::new(), &small, &data)?.run_default()?;
+        let answers = Fixture::new(&CpuBackend::reference(), &small, &data)?.run_default()?;
         let answer = |at: usize| answers[at / rows % DISTINCT.1 * DISTINCT.0 + at % rows % DISTINCT.0] * repeats as f32;
 
         let bytes = dtype.bytes(rows * columns);

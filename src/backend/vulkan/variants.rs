@@ -322,6 +322,7 @@ impl Hardware {
             }
             _ => return false,
         };
-        workgroup <= self.max_workgroup && shared_bytes <= self.shared_bytes
+        let table = if let Problem::Product { dtype, .. } = problem { dtype.table_bytes() as u32 } else { 0 };
+        workgroup <= self.max_workgroup && shared_bytes + table <= self.shared_bytes
     }
 }

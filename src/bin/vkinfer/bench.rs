@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 use vkinfer::{
     Error, Model, ModelFile, Sampler, Sampling, Session, Size,
-    backend::vulkan::{Ceilings, KernelTime},
+    backend::{Ceilings, cpu::CpuBackend, vulkan::KernelTime},
 };
 
 use crate::{
@@ -74,7 +74,7 @@ struct Phase {
 #[derive(Serialize)]
 struct DeviceReport {
     name: String,
-    ceilings: Option<Ceilings>,
+    ceilings: Ceilings,
     prefill_profile: Vec<KernelTime>,
     decode_profile: Vec<KernelTime>,
 }
@@ -83,7 +83,8 @@ pub fn main(args: Args) -> Result<()> {
     let (file, gpus, tokens) = args.model.open(|file| tokens(&args, file))?;
     ensure!(!args.profile || !gpus.is_empty(), "--profile needs a Vulkan device");
     // Before the model takes the memory.
-    let ceilings = gpus.iter().map(|gpu| gpu.ceilings()).collect::<Result<Vec<_>, _>>()?;
+    let of_cpu = gpus.is_empty().then(|| CpuBackend::new().ceilings());
+    let ceilings = gpus.iter().map(|gpu| gpu.ceilings()).chain(of_cpu).collect::<Result<Vec<_>, _>>()?;
     if args.profile {
         gpus.iter().try_for_each(|gpu| gpu.start_profile())?;
     }
@@ -96,7 +97,7 @@ pub fn main(args: Args) -> Result<()> {
     let take = |profiles: &mut Vec<_>, device: usize| profiles.get_mut(device).map(std::mem::take).unwrap_or_default();
     let devices = model.plan().devices.iter().map(|it| DeviceReport {
         name: it.name.clone(),
-        ceilings: ceilings.get(it.device).copied(),
+        ceilings: ceilings[it.device],
         prefill_profile: take(&mut prefill.profiles, it.device),
         decode_profile: take(&mut decode.profiles, it.device),
     });
@@ -198,7 +199,7 @@ fn print(report: &Report) -> Result<()> {
         out!("expert cache: {:.1}% hits in decode", 100.0 * rate)?;
     }
     for device in &report.devices {
-        let Some(ceilings) = device.ceilings else { continue };
+        let ceilings = device.ceilings;
         let (gflops, gbps) = (ceilings.flops / 1e9, ceilings.read_bytes_per_second / 1e9);
         out!("ceilings of {}: {gflops:.1} GFLOP/s in f32, {gbps:.2} GB/s", terminal::escape(&device.name))?;
         for (phase, profile) in [("prefill", &device.prefill_profile), ("decode", &device.decode_profile)] {

@@ -4,12 +4,13 @@ use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
 use vkinfer::{
-    Size,
-    backend::vulkan::{self, Check, Validation},
+    DType, Size,
+    backend::vulkan::{self, Check, CheckOptions, Validation},
 };
 
 use crate::{
     args::DeviceArgs,
+    kernels::dtype,
     terminal::{self, out},
 };
 
@@ -18,6 +19,12 @@ pub struct Args {
     /// Only the cases whose name contains this, such as Q4_K or attention
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
+    /// Of the weight formats only these, such as Q4_K,Q8_0 [default: all]
+    #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
+    dtypes: Option<Vec<DType>>,
+    /// Run most formats in only one shape of each kernel
+    #[arg(long)]
+    quick: bool,
     /// List the kernels that pass, too
     #[arg(long)]
     all: bool,
@@ -33,6 +40,8 @@ pub fn main(args: Args) -> Result<()> {
     options.validation = args.validate.then(Validation::default);
     let gpus = vulkan::open(&options)?;
     out!("vkinfer {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;
+    let mut wanted = CheckOptions::default();
+    (wanted.filter, wanted.dtypes, wanted.quick) = (args.filter.clone(), args.dtypes, args.quick);
     let (mut passed, mut failed) = (0, 0);
     for gpu in gpus {
         let info = gpu.info();
@@ -47,7 +56,7 @@ pub fn main(args: Args) -> Result<()> {
         out!("\n{}\n  {}", terminal::escape(&title), gpu.features())?;
         let spinner = indicatif::ProgressBar::new_spinner();
         let mut printed = Ok(());
-        gpu.check(&args.filter, |Check { case, variant, passed: ok, detail, .. }| {
+        gpu.check(&wanted, |Check { case, variant, passed: ok, detail, .. }| {
             *if ok { &mut passed } else { &mut failed } += 1;
             if printed.is_ok() && (args.all || !ok || case == "import") {
                 printed =

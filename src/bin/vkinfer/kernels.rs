@@ -46,7 +46,7 @@ struct Report {
     kernels: Vec<KernelStatistics>,
 }
 
-fn dtype(name: &str) -> Result<DType, String> {
+pub fn dtype(name: &str) -> Result<DType, String> {
     let found = DType::ALL.iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name.trim()));
     found.copied().ok_or_else(|| format!("choose from {:?}", DType::ALL))
 }
