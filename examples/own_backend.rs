@@ -145,7 +145,7 @@ impl Script {
                 ranked.sort_by(|a, b| b[0].total_cmp(&a[0]));
                 ranked[..*count].concat()
             }
-            other => return Err(Error::InvalidInput(format!("this backend cannot run {other:?}"))),
+            other => return Err(Error::driver("interpreter", "running a step", format!("it lacks {other:?}"))),
         })
     }
 

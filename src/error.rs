@@ -44,6 +44,7 @@ pub enum Error {
 
     /// The plan found no placement within the memory budgets. Nothing was uploaded.
     #[error("the model does not fit: {0}")]
+    #[non_exhaustive]
     DoesNotFit(String),
 
     /// The operating system refused an allocation.
@@ -78,10 +79,12 @@ pub enum Error {
 
     /// The model produced NaN or infinity.
     #[error("the logits are not finite; run `vkinfer check` to tell a faulty driver from a damaged model")]
+    #[non_exhaustive]
     NonFiniteLogits,
 
     /// An argument is out of range, or arguments contradict each other.
     #[error("{0}")]
+    #[non_exhaustive]
     InvalidInput(String),
 
     /// The caller asked to stop.
@@ -98,6 +101,17 @@ impl Error {
     /// What a [`Backend`](crate::backend::Backend) returns when its device has no room.
     pub fn out_of_device_memory(device: &str, action: impl ToString) -> Self {
         Self::OutOfDeviceMemory { device: device.to_owned(), action: action.to_string() }
+    }
+
+    /// What a [`Backend`](crate::backend::Backend) returns when its device is gone.
+    pub fn device_lost(device: &str, action: impl ToString) -> Self {
+        Self::DeviceLost { device: device.to_owned(), action: action.to_string() }
+    }
+
+    /// What a [`Backend`](crate::backend::Backend) returns for any other failure, such as an operation
+    /// that it lacks.
+    pub fn driver(device: &str, action: impl ToString, reason: impl ToString) -> Self {
+        Self::Driver { device: device.to_owned(), action: action.to_string(), reason: reason.to_string() }
     }
 
     pub(crate) fn io(file: impl ToString, source: io::Error) -> Self {

@@ -15,6 +15,8 @@
 //! A model comes from any [`Source`], and is placed by [`LoadOptions`]. The library prints nothing:
 //! it emits `tracing` spans and events. [`graph`] and [`backend`] are for those who bring a device of
 //! their own, or want the kernels without a model.
+//!
+//! Items that these pages hide serve the command line, and are no part of the interface.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("vkinfer needs a 64-bit, little-endian target");
@@ -48,7 +50,7 @@ pub use inspection::{Inspection, TypeTotal};
 pub use load::conditions;
 pub use model::{Model, ModelFile, ModelInfo};
 pub use offload::Traffic;
-pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, Pin, Progress, SplitMode};
+pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, PinMode, Progress, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};
 pub use quant::DType;
 pub use session::{Canceller, GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
@@ -57,4 +59,5 @@ pub use source::Source;
 pub use source::hub;
 pub use text::{Message, Tokenizer};
 pub use tune_split::{SplitTrial, tune_split};
+#[doc(hidden)]
 pub use units::Size;

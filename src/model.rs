@@ -135,8 +135,8 @@ impl Model {
         file.load_on(&backends, options)
     }
 
-    /// Starts a sequence. The plan has room for one at a time; each further one needs its own KV
-    /// cache and scratch.
+    /// Starts a sequence. Each has its own KV cache and scratch, and the plan has room for
+    /// [`LoadOptions::sessions`] at a time.
     pub fn session(&self) -> Result<Session> {
         let first = self.0.first.lock().take();
         Ok(Session::new(self.clone(), first.map_or_else(|| Runner::new(&self.0.engine), Ok)?))

@@ -28,11 +28,13 @@ pub struct LoadOptions {
     /// Bytes on each device for recently used experts. By default, what is left.
     pub expert_cache: Option<usize>,
     /// Whether devices import the weights that stay in host memory.
-    pub pin: Pin,
+    pub pin: PinMode,
     /// What computes with those weights in decoding.
     pub host_compute: HostCompute,
     /// Positions in a session. By default as many as fit, up to what the model was trained for.
     pub context: Option<usize>,
+    /// How many sessions at once the plan leaves room for. By default one.
+    pub sessions: usize,
     /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit.
     pub batch: Option<usize>,
     /// How keys and values are stored.
@@ -61,9 +63,10 @@ impl Default for LoadOptions {
             gpu_layers: None,
             host_expert_layers: 0,
             expert_cache: None,
-            pin: Pin::default(),
+            pin: PinMode::default(),
             host_compute: HostCompute::default(),
             context: None,
+            sessions: 1,
             batch: None,
             cache_type: CacheType::default(),
             vram_budget: Vec::new(),
@@ -147,7 +150,7 @@ pub enum SplitMode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Pin {
+pub enum PinMode {
     /// If they fit in RAM, as far as the driver's budget goes, and unless it slows every submission.
     #[default]
     Auto,
@@ -180,7 +183,7 @@ macro_rules! display_in_lowercase {
         }
     )+};
 }
-display_in_lowercase!(LoadMode, SplitMode, Pin, HostCompute);
+display_in_lowercase!(LoadMode, SplitMode, PinMode, HostCompute);
 
 /// How far a load or a download is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,9 @@
 // How attention's keys are shared among at most `splits` teams. It depends on the length so far,
 // which lets one recording serve every position.
-const uint FEWEST_KEYS = 2 * DEPTH;
-
+//
+// A team takes its keys one after another, and merging takes the teams so, which balances at about
+// the root of the length.
 uint keys_per_split(uint length, uint splits) {
-    return max(FEWEST_KEYS, CEIL_DIV(length, splits * DEPTH) * DEPTH);
+    const uint fewest = max(2 * DEPTH, 1u << findMSB(length) / 2);
+    return CEIL_DIV(max(fewest, CEIL_DIV(length, splits)), DEPTH) * DEPTH;
 }

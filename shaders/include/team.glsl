@@ -3,7 +3,7 @@
 #if SUBGROUPS
 #extension GL_KHR_shader_subgroup_shuffle : require
 
-// The pipeline pins the subgroup size and asks for full subgroups, so this numbers every invocation
+// The pipeline knows the subgroup size and asks for full subgroups, so this numbers every invocation
 // once. Teams of one keep the plain index, of which compilers can prove more.
 uint invocation() {
     return LANES == 1 ? gl_LocalInvocationID.x : gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
@@ -13,7 +13,7 @@ float exchange(float value, uint distance) {
     return subgroupShuffleXor(value, distance);
 }
 #else
-shared float exchanged[WORKGROUP];
+shared float exchanged[128];  // no kernel with teams has a larger workgroup
 
 uint invocation() {
     return gl_LocalInvocationID.x;

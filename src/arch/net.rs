@@ -85,11 +85,20 @@ impl<'a> Net<'a> {
     /// Products of `x` with each of the matrices that one tensor holds.
     pub fn fused_linear<const N: usize>(&mut self, x: Value, name: &str, rows: [usize; N]) -> Result<[Value; N]> {
         let weights = self.tensors.fused(&format!("{}{name}.weight", self.prefix), rows, self.graph.width(x))?;
-        Ok(weights.map(|weight| self.graph.matmul(x, weight)))
+        let (products, biases) =
+            (weights.map(|weight| self.graph.matmul(x, weight)), format!("{}{name}.bias", self.prefix));
+        if !self.tensors.has(&biases) {
+            return Ok(products);
+        }
+        let biases = self.tensors.fused_vectors(&biases, rows)?;
+        Ok(std::array::from_fn(|index| self.graph.bias(products[index], biases[index])))
     }
 
     pub fn queries_keys_values(&mut self, x: Value) -> Result<[Value; 3]> {
         let Heads { queries, keys, size, .. } = self.config.heads;
+        if self.tensors.has(&format!("{}attn_qkv.weight", self.prefix)) {
+            return self.fused_linear(x, "attn_qkv", [queries * size, keys * size, keys * size]);
+        }
         self.linear(x, [("attn_q", queries * size), ("attn_k", keys * size), ("attn_v", keys * size)])
     }
 

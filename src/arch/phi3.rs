@@ -15,7 +15,7 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         net.begin_layer(layer);
 
         let h = net.norm(x, "attn_norm")?;
-        let qkv = net.fused_linear(h, "attn_qkv", [heads.queries, heads.keys, heads.keys].map(|it| it * heads.size))?;
+        let qkv = net.queries_keys_values(h)?;
         let h = net.attend(qkv, angles, Pairing::Halves, heads)?;
         x = net.graph.add(x, h);
 

@@ -51,6 +51,16 @@ impl<'a> Tensors<'a> {
         }))
     }
 
+    /// The vectors that one tensor holds one after another.
+    pub fn fused_vectors<const N: usize>(&mut self, name: &str, lengths: [usize; N]) -> Result<[Weight; N]> {
+        let (tensor, mut end) = (self.find(name, [lengths.iter().sum(), 1, 1])?, 0);
+        Ok(lengths.map(|length| {
+            let rest = Tensor { offset: tensor.offset + tensor.dtype.bytes(end), ..tensor.clone() };
+            end += length;
+            self.declare(&[(&rest, 0..1)], length)
+        }))
+    }
+
     /// The `part` (`gate`, `up` or `down`) of all of a layer's experts, however the file stores them.
     pub fn stack(&mut self, layer: &str, part: &str, shape @ [columns, rows, count]: [usize; 3]) -> Result<Weight> {
         let (fused, apart) = (format!("{layer}ffn_gate_up_exps.weight"), |it| format!("{layer}ffn_{part}.{it}.weight"));

@@ -13,6 +13,7 @@ pub mod vulkan;
 pub use bindings::{Bindings, Cache, CacheType, Shard, Step};
 pub(crate) use bindings::{StepLimits, check_tokens};
 pub use buffer::{Buffer, Transfer};
+#[doc(hidden)]
 pub use ceilings::Ceilings;
 pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
 
@@ -40,11 +41,13 @@ pub trait Backend: Send + Sync {
     }
 
     /// Keeps a measurement for later runs, if it has somewhere to.
+    #[doc(hidden)]
     fn remember(&self, _key: &str, _value: f64) -> Result<()> {
         Ok(())
     }
 
     /// What [`remember`](Self::remember) kept.
+    #[doc(hidden)]
     fn recall(&self, _key: &str) -> Option<f64> {
         None
     }

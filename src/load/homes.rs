@@ -9,7 +9,7 @@ use super::{
     windows::{self, Imported, Span},
 };
 use crate::{
-    Error, HostRegion, Pin, Result, Size,
+    Error, HostRegion, PinMode, Result, Size,
     backend::{Buffer, Shard, region_alignment},
     graph::Weight,
     plan::{Packing, Placement, Rung, Share},
@@ -28,7 +28,7 @@ pub(crate) struct Homes {
 
 impl Homes {
     /// A device that refuses an import moves down the ladder in `routes`.
-    pub fn find(placement: &Placement, routes: &mut Routes<'_>, pin: Pin) -> Result<Self> {
+    pub fn find(placement: &Placement, routes: &mut Routes<'_>, pin: PinMode) -> Result<Self> {
         let _span = tracing::info_span!("allocate").entered();
         let (shares, pinning) = (&placement.shares[..], Pinning::new(pin, placement));
         let (weights, deliveries, unpinned) = (vec![Weights::new(); shares.len()], Vec::new(), Weights::new());

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Routes;
 use crate::{
-    Pin, Result,
+    PinMode, Result,
     backend::{Backend, Transfer},
     graph::Weight,
     host::os,
@@ -16,7 +16,7 @@ use crate::{
 const TOLERATED_DELAY: Duration = Duration::from_micros(300);
 
 pub(super) struct Pinning {
-    pin: Pin,
+    pin: PinMode,
     ram_left: usize,
     exceeds_ram: bool,
     /// The first reason for which something is not pinned.
@@ -24,7 +24,7 @@ pub(super) struct Pinning {
 }
 
 impl Pinning {
-    pub fn new(pin: Pin, placement: &Placement) -> Self {
+    pub fn new(pin: PinMode, placement: &Placement) -> Self {
         let ram_left = if placement.host_bytes() == 0 { 0 } else { os::available_memory() / 8 * 7 };
         Self { pin, ram_left, exceeds_ram: placement.host_bytes() > ram_left, shortfall: None }
     }
@@ -40,9 +40,9 @@ impl Pinning {
         let (mut allowed, reason) = match self.pin {
             // A device that works on host memory has nothing to stage into.
             _ if share.is_unified() && !takes_ram => (usize::MAX, ""),
-            Pin::Off if !share.is_unified() => return (Vec::new(), share.on_host.clone()),
-            Pin::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
-            Pin::Auto => (share.backend().free_host_memory(), "the driver's budget for host memory is spent"),
+            PinMode::Off if !share.is_unified() => return (Vec::new(), share.on_host.clone()),
+            PinMode::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
+            PinMode::Auto => (share.backend().free_host_memory(), "the driver's budget for host memory is spent"),
             _ if takes_ram => (self.ram_left, "they are larger than the free RAM"),
             _ => (usize::MAX, ""),
         };
@@ -60,7 +60,7 @@ impl Pinning {
 
     /// Runs `import`, and drops its result if that made the device's submissions much slower.
     pub fn unless_costly<T>(&mut self, share: &Share, import: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        if self.pin != Pin::Auto || share.is_unified() {
+        if self.pin != PinMode::Auto || share.is_unified() {
             return import().map(Some);
         }
         let before = submission_time(share.backend())?;

@@ -49,7 +49,8 @@ impl<'a> Planner<'a> {
                 format!("these devices can bind a KV cache of {most} positions, not {context}; lower --ctx-size");
             return Err(Error::DoesNotFit(problem));
         }
-        let most_context = most.min(network.trained_context);
+        // A model's angles for long contexts are a little worse for short ones, so they must be asked for.
+        let most_context = most.min(network.long.as_ref().map_or(network.trained_context, |(short, _)| *short));
         let context = options.context.unwrap_or(most_context.min(USEFUL_CONTEXT));
         let sizes = Sizes { context, batch: 1, logit_rows: 1, cache_type: options.cache_type };
         let mut it = Self { network, options, ledgers, joints, speeds: None, binding, most_context, sizes };
@@ -60,6 +61,12 @@ impl<'a> Planner<'a> {
     /// Whether these devices hold the model at a useful context, with no need of host memory.
     pub fn suffices(&self, devices: &[usize]) -> bool {
         self.arrange(devices, self.sizes.context).iter().all(|share| self.is_content(share))
+    }
+
+    /// Whether this device does so at the largest context that it could get.
+    pub fn has_plenty(&self, device: usize) -> bool {
+        let context = self.options.context.unwrap_or(self.most_context);
+        self.arrange(&[device], context).iter().all(|share| self.is_content(share))
     }
 
     /// For each ledger, what all of its network takes at a useful context.
@@ -73,7 +80,15 @@ impl<'a> Planner<'a> {
         if options.context.is_none() && self.suffices(devices) {
             let larger = (self.sizes.context..self.most_context).step_by(CONTEXT_STEP).chain([self.most_context]);
             let larger = Vec::from_iter(larger);
-            let fitting = larger.partition_point(|&context| self.leaves_room(&self.arrange(devices, context), host));
+            // It must not push layers from a card to an integrated GPU.
+            let in_ram = |shares: &[Share]| {
+                shares.iter().filter(|it| it.is_unified()).map(|it| it.sections.len()).sum::<usize>()
+            };
+            let before = in_ram(&self.arrange(devices, self.sizes.context));
+            let fitting = larger.partition_point(|&context| {
+                let shares = self.arrange(devices, context);
+                self.leaves_room(&shares, host) && in_ram(&shares) <= before
+            });
             self.sizes.context = larger[fitting.saturating_sub(1)];
         }
         let mut shares = self.arrange(devices, self.sizes.context);
@@ -116,11 +131,14 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether more memory would be of no use to it. Experts on the host could always use more cache.
+    /// Whether more memory would be of no use to it. A cache of experts that has no given size could
+    /// always grow.
     fn is_content(&self, share: &Share) -> bool {
         let ledger = self.ledgers.iter().find(|ledger| ledger.device == share.device);
         share.device_bytes() <= share.room.budget
-            && ledger.is_some_and(|it| !it.spills(share) && !it.hosts_experts(share))
+            && ledger.is_some_and(|it| {
+                !it.spills(share) && (self.options.expert_cache.is_some() || !it.hosts_experts(share))
+            })
     }
 
     /// A default cache in RAM takes at most a quarter of what the weights leave.
@@ -176,6 +194,7 @@ fn device_overflow(share: &Share, sizes: Sizes, options: &LoadOptions) -> Error 
         (options.gpu_layers.is_some(), "lower or drop --n-gpu-layers"),
         (options.context.is_some(), "lower --ctx-size"),
         (options.batch.is_some(), "lower --batch-size"),
+        (options.sessions > 1, "plan for fewer sessions"),
         (options.expert_cache.is_some(), "lower --expert-cache"),
         (options.tensor_split.is_some(), "change --tensor-split"),
         (!options.vram_budget.is_empty(), "raise --vram-budget"),

@@ -32,7 +32,8 @@ struct Item {
     block: usize,
     weights: Vec<Weight>,
     bytes: usize,
-    experts: Option<Experts>,
+    /// With how many of them a token uses.
+    experts: Option<(Experts, usize)>,
 }
 
 pub(super) struct Ledger<'a> {
@@ -66,7 +67,7 @@ impl<'a> Ledger<'a> {
             for node in piece.nodes() {
                 let (kind, experts) = match node.op {
                     Op::MatMul { .. } => (Kind::Matrix, None),
-                    Op::Mixture { experts, .. } => (Kind::Experts, Some(experts)),
+                    Op::Mixture { experts, routes, .. } => (Kind::Experts, Some((experts, piece.width(routes) / 2))),
                     Op::Embed { .. } => (Kind::Table, None),
                     _ => (Kind::Vector, None),
                 };
@@ -163,6 +164,7 @@ impl<'a> Ledger<'a> {
             hidden_bytes: if has_head { self.batch_bytes(sizes) } else { 0 },
             sections,
             offload,
+            sessions: self.options.sessions,
         }
     }
 
@@ -197,7 +199,8 @@ impl<'a> Ledger<'a> {
             let fitting = WAVE_BYTES.min(budget / 16) / experts.bytes_each();
             slot_bytes(&experts, fitting.clamp(1, experts.count.div_ceil(2)))
         };
-        let waves = self.hosted(share).filter_map(|item| item.experts).map(wave).max();
+        let mixtures = || self.hosted(share).filter_map(|item| Some(item.experts?.0));
+        let waves = mixtures().map(wave).max();
         let in_layers = |item: &&Item| item.kind == Kind::Matrix && layers.contains(&item.section);
         let matrices = Vec::from_iter(self.items_in(&share.sections).filter(in_layers));
         let blocks = matrices.chunk_by(|a, b| (a.section, a.block) == (b.section, b.block));
@@ -212,7 +215,12 @@ impl<'a> Ledger<'a> {
             port_bytes: if stream_bytes > 0 { self.batch_bytes(sizes) } else { 0 },
             extra_scratch: self.cut_scratch_bytes,
             cached_experts: 0,
-            expert_cache_bytes: self.options.expert_cache.filter(|_| self.hosts_experts(share)).unwrap_or(0),
+            expert_cache_bytes: self
+                .options
+                .expert_cache
+                .filter(|_| stream_bytes > 0)
+                .unwrap_or(0)
+                .min(mixtures().map(|it| slot_bytes(&it, it.count)).sum()),
         }
     }
 
@@ -222,14 +230,18 @@ impl<'a> Ledger<'a> {
         if !self.hosts_experts(share) || share.offload.stream_bytes == 0 {
             return;
         }
-        let layers = Vec::from_iter(self.hosted(share).filter_map(|item| item.experts));
-        let allowed = self.options.expert_cache.unwrap_or(self.room.budget.saturating_sub(share.device_bytes()));
+        let (layers, picks): (Vec<_>, Vec<_>) = self.hosted(share).filter_map(|item| item.experts).unzip();
+        let allowed =
+            self.options.expert_cache.unwrap_or(self.room.budget.saturating_sub(share.device_bytes()) / share.sessions);
         let bytes = |count: usize| layers.iter().map(|it| slot_bytes(it, count.min(it.count))).sum::<usize>();
         let stacks = |count: usize| layers.iter().flat_map(move |it| it.resized(0, count.min(it.count)).stacks());
         let fits =
             |&count: &usize| bytes(count) <= allowed && stacks(count).all(|it| it.bytes() <= self.limits().max_shard());
         let count = (1..=layers.iter().map(|it| it.count).max().unwrap_or(0)).take_while(fits).count();
-        (share.offload.cached_experts, share.offload.expert_cache_bytes) = (count, bytes(count));
+        // A cache that holds less than one token's experts costs more copies than it saves.
+        if self.options.expert_cache.is_some() || count >= picks[0].min(layers[0].count) {
+            (share.offload.cached_experts, share.offload.expert_cache_bytes) = (count, bytes(count));
+        }
     }
 }
 

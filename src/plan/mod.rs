@@ -81,6 +81,8 @@ pub(crate) struct Share {
     /// Rows that the last layer leaves for the output head.
     pub hidden_bytes: usize,
     pub offload: OffloadSizes,
+    /// All but the weights is needed this many times.
+    pub sessions: usize,
 }
 
 /// The device memory that serves weights in host memory.
@@ -132,8 +134,10 @@ impl Share {
 
     pub fn device_bytes(&self) -> usize {
         let slack = self.backend().capabilities().allocator_slack;
-        let parts = [self.weight_bytes, self.cache_bytes, self.offload.expert_cache_bytes, self.workspace_bytes()];
-        parts.into_iter().fold(slack, usize::saturating_add)
+        let session = [self.cache_bytes, self.offload.expert_cache_bytes]
+            .into_iter()
+            .fold(self.workspace_bytes(), usize::saturating_add);
+        session.saturating_mul(self.sessions).saturating_add(self.weight_bytes + slack)
     }
 }
 

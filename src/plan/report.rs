@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::Placement;
 use crate::{HostCompute, LoadMode, SplitMode, arch::Network, graph::Weight};
 
-/// Where a model goes, and what it takes there with one session.
+/// Where a model goes, and what it takes there. Caches and scratch are those of one session.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Plan {
@@ -49,7 +49,7 @@ pub struct DevicePlan {
     pub scratch_bytes: usize,
     /// Recently used experts, of those in host memory.
     pub expert_cache_bytes: usize,
-    /// The four above, and the allocator's slack.
+    /// The four above, for all sessions, and the allocator's slack.
     pub total_bytes: usize,
     /// What the total may not exceed.
     pub budget_bytes: usize,

@@ -63,6 +63,7 @@ fn split_layers(
     }
     // An integrated GPU can hold anything, so it must not be the one card if there are others.
     let mut cards = Vec::from_iter(all.iter().copied().filter(|&it| !rooms[it].backend.capabilities().unified_memory));
+    cards.sort_by_cached_key(|&card| (!planner.has_plenty(card)).then_some(std::cmp::Reverse(rooms[card].budget)));
     if let Some(known) = speeds(rooms, |device| device.recall(SPEED_KEY)) {
         cards.sort_by(|&a, &b| known[b].total_cmp(&known[a]));
     }
@@ -139,6 +140,7 @@ fn basis(speeds: &Option<Vec<f64>>) -> String {
 fn check_options(rooms: &[Room], options: &LoadOptions) -> Result<()> {
     require!(!rooms.is_empty(), "a model needs at least one device");
     require!(options.context != Some(0), "--ctx-size must be at least 1");
+    require!(options.sessions > 0, "a model needs room for at least one session");
     require!(options.batch != Some(0), "--batch-size must be at least 1");
     if let Some(shares) = &options.tensor_split {
         let (given, devices) = (shares.len(), rooms.len());

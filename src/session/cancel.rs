@@ -27,6 +27,6 @@ impl Canceller {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if self.0.load(Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        if self.0.swap(false, Ordering::Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 }

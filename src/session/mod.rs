@@ -24,6 +24,8 @@ pub struct Session {
     runner: Runner,
     model: Model,
     tokens: Vec<u32>,
+    /// How many of them the caches are known to hold.
+    computed: usize,
     /// How many positions the caches may have stored, rewound ones included.
     written: usize,
     /// The last token's row in the last step, unless a rewind or an error has come since.
@@ -34,8 +36,8 @@ pub struct Session {
 
 impl Session {
     pub(crate) fn new(model: Model, runner: Runner) -> Self {
-        let (tokens, written, last_row, logits) = Default::default();
-        Self { runner, model, tokens, written, last_row, logits, canceller: Canceller::new() }
+        let (tokens, computed, written, last_row, logits) = Default::default();
+        Self { runner, model, tokens, computed, written, last_row, logits, canceller: Canceller::new() }
     }
 
     /// The tokens so far.
@@ -82,6 +84,7 @@ impl Session {
     pub fn rewind(&mut self, len: usize) {
         if len < self.tokens.len() {
             self.tokens.truncate(len);
+            self.computed = self.computed.min(len);
             self.last_row = None;
         }
     }
@@ -113,18 +116,25 @@ impl Session {
             return Err(Error::ContextFull { needed, context });
         }
         check_tokens(tokens, self.runner.vocabulary)?;
-        if tokens.is_empty() {
+        let held = self.tokens.len();
+        self.tokens.extend(tokens);
+        let outcome = self.compute(held, None).and_then(|()| self.compute(needed, listener));
+        self.tokens.truncate(held.max(self.computed));
+        outcome
+    }
+
+    /// Brings the caches up to the first `end` tokens, and makes them fit to go on from.
+    fn compute(&mut self, end: usize, listener: Option<Listener<'_>>) -> Result<()> {
+        if !self.runner.can_resume(self.computed, self.written) {
+            (self.computed, self.written) = (0, 0);
+        }
+        if self.computed == end {
             return Ok(());
         }
-        if !self.runner.can_resume(self.tokens.len(), self.written) {
-            let earlier = std::mem::take(&mut self.tokens);
-            self.written = 0;
-            self.append(&earlier, None)?;
-        }
         let mut fed = Fed::default();
-        let outcome = self.runner.feed(self.tokens.len(), tokens, &self.canceller, listener, &mut fed);
-        self.tokens.extend(&tokens[..fed.tokens]);
-        self.written = self.written.max(needed);
+        let outcome =
+            self.runner.feed(self.computed, &self.tokens[self.computed..end], &self.canceller, listener, &mut fed);
+        (self.computed, self.written) = (self.computed + fed.tokens, self.written.max(end));
         self.last_row = outcome.is_ok().then(|| fed.last_step - 1);
         outcome
     }
@@ -132,8 +142,8 @@ impl Session {
     fn run_head(&mut self, top_k: Option<usize>) -> Result<()> {
         require!(!self.tokens.is_empty(), "there are no logits before the first token; give a prompt");
         if self.last_row.is_none() {
-            let last = self.tokens.split_off(self.tokens.len() - 1);
-            self.feed(&last)?;
+            self.computed = self.computed.min(self.tokens.len() - 1);
+            self.compute(self.tokens.len(), None)?;
         }
         let row = self.last_row.unwrap_or(0);
         self.runner.head(row..row + 1, top_k, &mut self.logits)

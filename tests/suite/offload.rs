@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use vkinfer::{HostCompute, LoadMode, LoadOptions, Model, ModelFile, Pin, Rung, Source, SplitMode, Traffic};
+use vkinfer::{HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Rung, Source, SplitMode, Traffic};
 
 use crate::support::{
     assert_close,
@@ -27,10 +27,10 @@ fn every_way_of_running_host_weights_matches_transformers() {
     let devices = cards(&[64 << 20; 2]);
     for family in ["granitemoe", "mixtral", "llama", "phi3 long"].map(Family::named) {
         for (pin, mode) in [
-            (Pin::On, LoadMode::Mmap),
-            (Pin::On, LoadMode::Stream),
-            (Pin::Off, LoadMode::Mmap),
-            (Pin::Off, LoadMode::Stream),
+            (PinMode::On, LoadMode::Mmap),
+            (PinMode::On, LoadMode::Stream),
+            (PinMode::Off, LoadMode::Mmap),
+            (PinMode::Off, LoadMode::Stream),
         ] {
             for (compute, batch) in [(HostCompute::Gpu, 1), (HostCompute::Cpu, 1), (HostCompute::Auto, 10)] {
                 for (split, cached, gpu_layers) in [
@@ -57,10 +57,10 @@ fn gpus_stream_and_cache_without_a_race() {
     let (gpus, family) = (Gpus::open(2), Family::named("granitemoe"));
     let devices = gpus.altered(|index, it| it.imports = [Imports::Anything, Imports::Nothing][index]);
     for (pin, compute, cached, batch, gpu_layers) in [
-        (Pin::On, HostCompute::Gpu, 0, 23, Some(0)),
-        (Pin::Off, HostCompute::Gpu, 1, 1, None),
-        (Pin::Off, HostCompute::Cpu, 2, 23, Some(0)),
-        (Pin::On, HostCompute::Cpu, 2, 1, None),
+        (PinMode::On, HostCompute::Gpu, 0, 23, Some(0)),
+        (PinMode::Off, HostCompute::Gpu, 1, 1, None),
+        (PinMode::Off, HostCompute::Cpu, 2, 23, Some(0)),
+        (PinMode::On, HostCompute::Cpu, 2, 1, None),
     ] {
         let mut options = with_experts_on_host(&devices, cached);
         (options.pin, options.host_compute, options.batch, options.gpu_layers) =
@@ -74,7 +74,7 @@ fn only_wanted_experts_cross_the_bus_and_cached_ones_only_once() {
     let (devices, family) = (cards(&[64 << 20]), Family::named("granitemoe"));
     let traffic = |cached, steps: &[&[u32]]| -> Traffic {
         let mut options = with_experts_on_host(&devices, cached);
-        (options.host_compute, options.pin) = (HostCompute::Gpu, Pin::Off);
+        (options.host_compute, options.pin) = (HostCompute::Gpu, PinMode::Off);
         let mut session = family.load(&options).session().unwrap();
         for step in steps {
             session.clear();
@@ -107,7 +107,7 @@ fn experts_leave_the_device_first_and_the_rest_is_their_cache() {
 fn what_cannot_be_pinned_is_staged() {
     let (tiny, tokens) = (Tiny::usual(), tokens(10));
     for (pin, host_memory, share) in
-        [(Pin::Auto, 1 << 20, 0.3..0.6), (Pin::On, 1 << 20, 1.0..1.1), (Pin::Off, usize::MAX, 0.0..0.01)]
+        [(PinMode::Auto, 1 << 20, 0.3..0.6), (PinMode::On, 1 << 20, 1.0..1.1), (PinMode::Off, usize::MAX, 0.0..0.01)]
     {
         let gpus = Gpus::open(1);
         let devices = gpus.altered(|_, it| it.host_memory = host_memory);

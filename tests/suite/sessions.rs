@@ -106,8 +106,8 @@ fn logits_that_are_not_finite_are_an_error_until_a_rewind() {
     let mut session = load(gguf, &options(&gpus)).session().unwrap();
     let mut sampler = Sampler::new(&Sampling::greedy()).unwrap();
     session.feed(&[0; 10]).unwrap();
-    assert!(matches!(session.logits(), Err(Error::NonFiniteLogits)));
-    assert!(matches!(session.sample(&mut sampler), Err(Error::NonFiniteLogits)));
+    assert!(matches!(session.logits(), Err(Error::NonFiniteLogits { .. })));
+    assert!(matches!(session.sample(&mut sampler), Err(Error::NonFiniteLogits { .. })));
     session.rewind(0);
     session.feed(&[5]).unwrap();
     session.sample(&mut sampler).unwrap();

@@ -21,6 +21,7 @@ const MULTIPLY_ADDS: usize = 256;
 
 impl VulkanBackend {
     /// Measures the device, for about a second.
+    #[doc(hidden)]
     pub fn ceilings(&self) -> Result<Ceilings> {
         let hardware = self.device.physical.hardware;
         let workgroup = hardware.workgroup(256) as usize;

@@ -109,9 +109,11 @@ impl Commands {
 
     /// Like `wait`, but it polls during `span` if there are cores to spare. A thread that sleeps
     /// through the end wakes tens of microseconds late.
-    pub fn wait_polling(&mut self, span: Range<Instant>) -> Result<bool> {
+    ///
+    /// If there was work, returns whether it was still running, and so has ended just now.
+    pub fn wait_polling(&mut self, span: Range<Instant>) -> Result<Option<bool>> {
         if !self.in_flight {
-            return Ok(false);
+            return Ok(None);
         }
         WAITING.fetch_add(1, Ordering::Relaxed);
         let unfinished = |timeout: Duration| {
@@ -121,7 +123,8 @@ impl Commands {
                     == Err(vk::Result::TIMEOUT)
             }
         };
-        if unfinished(span.start.saturating_duration_since(Instant::now())) {
+        let running = unfinished(Duration::ZERO);
+        if running && unfinished(span.start.saturating_duration_since(Instant::now())) {
             while Instant::now() < span.end
                 && threads::may_spin(WAITING.load(Ordering::Relaxed))
                 && unfinished(Duration::ZERO)
@@ -131,19 +134,18 @@ impl Commands {
         }
         let waited = self.wait();
         WAITING.fetch_sub(1, Ordering::Relaxed);
-        waited
+        waited.map(|()| Some(running))
     }
 
-    /// Returns whether there was anything to wait for.
-    pub fn wait(&mut self) -> Result<bool> {
+    pub fn wait(&mut self) -> Result<()> {
         if !self.in_flight {
-            return Ok(false);
+            return Ok(());
         }
         // SAFETY: the fence was submitted. A driver must end the wait even if the device is lost.
         unsafe { self.device.raw.wait_for_fences(&[self.fence], true, u64::MAX) }
             .map_err(self.device.failed("running work"))?;
         self.in_flight = false;
-        Ok(true)
+        Ok(())
     }
 }
 

@@ -102,7 +102,7 @@ impl Device {
         );
         let driver_refused = |code| refused(format!("the driver answered {code:?}"));
 
-        let (mut buffer, requirements) = self.create_buffer(len, true)?;
+        let (mut buffer, requirements) = self.create_buffer(len, true).map_err(|error| refused(error.to_string()))?;
         let mut pointer = vk::MemoryHostPointerPropertiesEXT::default();
         let functions = external_memory_host::Device::new(&self.physical.instance.raw, &self.raw);
         // SAFETY: the extension is enabled, and `start` is aligned, live host memory.

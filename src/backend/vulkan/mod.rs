@@ -34,9 +34,11 @@ mod variants;
 use std::{path::PathBuf, sync::Arc};
 
 pub use instance::Validation;
+#[doc(hidden)]
 pub use profile::KernelTime;
 pub use select::{DeviceInfo, DeviceType};
 pub use self_check::{Check, CheckOptions};
+#[doc(hidden)]
 pub use statistics::KernelStatistics;
 pub use tune::{Timing, Trial};
 
@@ -70,6 +72,7 @@ pub struct VulkanOptions {
     /// user's cache folder. With `None` no file is touched.
     pub cache_folder: Option<PathBuf>,
     /// Keeps what the driver says about each pipeline, for [`VulkanBackend::kernel_statistics`].
+    #[doc(hidden)]
     pub statistics: bool,
 }
 
@@ -150,11 +153,13 @@ impl VulkanBackend {
     }
 
     /// One line on the features that decide which kernels it gets, for a bug report.
+    #[doc(hidden)]
     pub fn features(&self) -> String {
         self.device.physical.hardware.to_string()
     }
 
     /// Times each kernel of the programs that are compiled from now on. They run a little slower.
+    #[doc(hidden)]
     pub fn start_profile(&self) -> Result<()> {
         require!(self.device.physical.timestamp_bits > 0, "{} has no timestamps to profile with", self.device.name);
         self.profiler.start();
@@ -162,6 +167,7 @@ impl VulkanBackend {
     }
 
     /// The kernels' times since the last call, longest first.
+    #[doc(hidden)]
     pub fn take_profile(&self) -> Vec<KernelTime> {
         self.profiler.take()
     }

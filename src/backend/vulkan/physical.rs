@@ -82,6 +82,8 @@ impl Physical {
             (compute_family.is_none(), "a compute queue"),
             (report.has_core.shader_storage_buffer_array_dynamic_indexing == 0, "arrays of storage buffers"),
             (properties.limits.max_per_stage_descriptor_storage_buffers < STORAGE_BUFFERS, "enough storage buffers"),
+            // Earlier ones ignore a specialisation constant that sizes an array.
+            (report.core12.driver_id == vk::DriverId::MOLTENVK && properties.driver_version < 10_300, "MoltenVK 1.3"),
         ];
         let text = |text: Result<&CStr, _>| text.unwrap_or_default().to_string_lossy().into_owned();
         let import_alignment = report.import.min_imported_host_pointer_alignment as usize;
@@ -179,15 +181,21 @@ impl Report {
         it
     }
 
-    /// The subgroup sizes that a pipeline can be pinned to, if shuffles work in them.
+    fn pins_subgroups(&self) -> bool {
+        self.sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+    }
+
+    /// The subgroup sizes that a pipeline can count on, if shuffles work in them. One that asks for no
+    /// size, and does not allow it to vary, gets the device's own.
     fn subgroup_sizes(&self) -> Option<RangeInclusive<u32>> {
-        let compute = vk::ShaderStageFlags::COMPUTE;
+        let (compute, own) = (vk::ShaderStageFlags::COMPUTE, self.core11.subgroup_size);
         let usable = self.has_sizes.subgroup_size_control != 0
             && self.has_sizes.compute_full_subgroups != 0
-            && self.sizes.required_subgroup_size_stages.contains(compute)
             && self.core11.subgroup_supported_stages.contains(compute)
             && self.core11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE);
-        usable.then_some(self.sizes.min_subgroup_size..=self.sizes.max_subgroup_size)
+        let sizes =
+            if self.pins_subgroups() { self.sizes.min_subgroup_size..=self.sizes.max_subgroup_size } else { own..=own };
+        usable.then_some(sizes)
     }
 
     /// The largest shape that multiplies f16 and sums in f32.
@@ -233,10 +241,13 @@ impl Report {
         Hardware {
             class,
             subgroup,
-            max_workgroup: properties.limits.max_compute_work_group_invocations.min(match subgroup {
-                Some(size) => size.saturating_mul(self.sizes.max_compute_workgroup_subgroups),
-                None => u32::MAX,
-            }),
+            pins_subgroups: self.pins_subgroups(),
+            max_workgroup: properties.limits.max_compute_work_group_invocations.min(
+                match subgroup.filter(|_| self.pins_subgroups()) {
+                    Some(size) => size.saturating_mul(self.sizes.max_compute_workgroup_subgroups),
+                    None => u32::MAX,
+                },
+            ),
             shared_bytes: properties.limits.max_compute_shared_memory_size,
             integer_dot: self.has_dots.shader_integer_dot_product != 0,
             fast_integer_dot: self.dots.integer_dot_product4x8_bit_packed_signed_accelerated != 0,

@@ -109,7 +109,10 @@ impl Pipelines {
         let mut pinned = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
         if let Some(size) = kernel.subgroup() {
             pinned.required_subgroup_size = size;
-            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS).push_next(&mut pinned);
+            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
+            if self.device.physical.hardware.pins_subgroups {
+                stage = stage.push_next(&mut pinned);
+            }
         }
         let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(self.layout);
         if self.device.statistics {

@@ -111,12 +111,12 @@ impl Recording {
     pub fn wait(&mut self) -> Result<()> {
         let expected = |time| self.submitted + time;
         let span = expected(self.last_run.saturating_sub(self.polling))..expected(self.last_run + self.polling);
-        if self.commands.wait_polling(span)? {
+        let Some(ended_just_now) = self.commands.wait_polling(span)? else { return Ok(()) };
+        if ended_just_now {
             self.last_run = self.submitted.elapsed();
-            self.pace.observe(self.costs.iter().sum(), self.last_run);
-            self.timestamps.iter().try_for_each(Timestamps::collect)?;
+            self.pace.observe(self.costs.iter().sum(), self.pace.time_alone(self.submitted));
         }
-        Ok(())
+        self.timestamps.iter().try_for_each(Timestamps::collect)
     }
 }
 

@@ -1,6 +1,9 @@
 //! Places barriers from the byte ranges that commands share, and paces submissions.
 
-use std::{ops::Range, time::Duration};
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 
@@ -44,12 +47,15 @@ pub(super) struct Segment {
 }
 
 /// How fast a device has got through its work, in multiply-adds a second.
-pub(super) struct Pace(Mutex<f64>);
+pub(super) struct Pace {
+    rate: Mutex<f64>,
+    last_end: Mutex<Instant>,
+}
 
 impl Default for Pace {
     /// As slow as an old integrated GPU, until measured.
     fn default() -> Self {
-        Self(Mutex::new(1e11))
+        Self { rate: Mutex::new(1e11), last_end: Mutex::new(Instant::now()) }
     }
 }
 
@@ -57,18 +63,25 @@ impl Pace {
     /// So slow that even tiny work is cut.
     #[cfg(test)]
     pub fn crawling() -> Self {
-        Self(Mutex::new(1e6))
+        Self { rate: Mutex::new(1e6), ..Self::default() }
     }
 
     /// The most that one submission may cost.
     pub fn budget(&self) -> f64 {
-        *self.0.lock() * SUBMISSION.as_secs_f64()
+        *self.rate.lock() * SUBMISSION.as_secs_f64()
+    }
+
+    /// For a run that has just ended: its time, less any that it stood behind the one before.
+    pub fn time_alone(&self, submitted: Instant) -> Duration {
+        let mut last_end = self.last_end.lock();
+        let start = submitted.max(std::mem::replace(&mut *last_end, Instant::now()));
+        last_end.duration_since(start)
     }
 
     /// A run counts if it was long, or was allowed to be: a short one shows mostly overhead. The pace
     /// drops at once and rises by steps, since kernels differ in their efficiency.
     pub fn observe(&self, cost: f64, elapsed: Duration) {
-        let mut pace = self.0.lock();
+        let mut pace = self.rate.lock();
         if elapsed > SUBMISSION || cost > *pace * SUBMISSION.as_secs_f64() {
             *pace = (cost / elapsed.as_secs_f64()).max(1e9).min(*pace * 4.0);
         }

@@ -73,6 +73,7 @@ impl VulkanBackend {
     }
 
     /// Times the kernel variants for a layer of an 8B model in `dtype`, and stores nothing.
+    #[doc(hidden)]
     pub fn time_kernels(&self, dtype: DType, tokens: usize, mut report: impl FnMut(Trial)) -> Result<()> {
         let mut builder = Builder::new();
         Layer::typical(dtype).build(&mut builder);
@@ -83,6 +84,7 @@ impl VulkanBackend {
     }
 
     /// Where [`tune`](Self::tune) stores its winners.
+    #[doc(hidden)]
     pub fn tuning_file(&self) -> Option<&Path> {
         self.tuning.path()
     }

@@ -30,8 +30,10 @@ pub(super) struct MatrixShape {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hardware {
     pub class: Class,
-    /// The size that pipelines are pinned to. Without one, sums go through shared memory.
+    /// The size that pipelines run at. Without one, sums go through shared memory.
     pub subgroup: Option<u32>,
+    /// Whether they must ask for that size.
+    pub pins_subgroups: bool,
     pub max_workgroup: u32,
     pub shared_bytes: u32,
     pub integer_dot: bool,
@@ -192,6 +194,11 @@ impl Hardware {
         if self.class == Class::Software { 512 } else { 32_768 }
     }
 
+    /// Among how many teams attention's keys are shared at most. Those that get none still start.
+    pub fn most_key_splits(&self) -> usize {
+        if self.class == Class::Software { 64 } else { 256 }
+    }
+
     /// How long around the expected end of a step the host polls for it. A software device starts
     /// each dispatch sooner while no core is asleep.
     pub fn polling(&self) -> Duration {
@@ -218,10 +225,14 @@ impl Hardware {
         let (units, tokens) = (columns.div_ceil(32) as u32, tokens.next_power_of_two() as u32);
         // The widest team that leaves at most a fifth of its lanes idle.
         let teams = (0..=self.widest_team().ilog2()).rev().map(|bits| 1 << bits);
-        let lanes = teams.into_iter().find(|&lanes| units.next_multiple_of(lanes) * 4 <= units * 5).unwrap_or(1);
+        let widest = teams.into_iter().find(|&lanes| units.next_multiple_of(lanes) * 4 <= units * 5).unwrap_or(1);
         // More rows a team save loads of the input, but leave fewer teams and take more registers.
-        let plenty = rows / 4 * lanes as usize >= self.busy_invocations();
+        let plenty = rows / 4 * widest as usize >= self.busy_invocations();
         let pairs = if !dtype.is_float() && (plenty || tokens > 1) { 2 } else { 1 };
+        // The teams of a subgroup read the same inputs, so narrower ones touch fewer cache lines for
+        // them. Eight lanes still read whole lines of weights.
+        let busy = |lanes: u32| 4 * rows / (2 * pairs as usize) * lanes as usize >= 3 * self.busy_invocations();
+        let lanes = [8, 16].into_iter().find(|&lanes| lanes < widest && busy(lanes)).unwrap_or(widest);
         let vector = |workgroup, lanes: u32, pairs| Variant::Vector {
             workgroup: self.workgroup(workgroup),
             lanes,
@@ -229,8 +240,14 @@ impl Hardware {
             tokens,
             prefetch: false,
         };
-        let (half, quarter) = (lanes.div_ceil(2), lanes.div_ceil(4));
-        vec![vector(64, lanes, pairs), vector(64, lanes, 3 - pairs), vector(128, half, pairs), vector(64, quarter, 1)]
+        let (half, quarter) = (widest.div_ceil(2), widest.div_ceil(4));
+        let others = [
+            vector(64, widest, pairs),
+            vector(64, widest, 3 - pairs),
+            vector(128, half, pairs),
+            vector(64, quarter, 1),
+        ];
+        [vector(64, lanes, pairs)].into_iter().chain(others).collect()
     }
 
     /// One lane a row, so that all lanes read the same inputs.
@@ -260,7 +277,9 @@ impl Hardware {
         let by_fit = |mut family: [(Variant, u32); 3]| {
             // The widest tile that the tokens fill to three quarters, or else the narrowest.
             let filled = |width: u32| tokens.next_multiple_of(width.max(1) as usize) * 3 <= tokens * 4;
-            let best = family.iter().position(|&(_, width)| filled(width)).unwrap_or(2);
+            // Intel's threads have too few registers for the widest.
+            let widest = usize::from(self.class == Class::Intel);
+            let best = (widest..3).find(|&index| filled(family[index].1)).unwrap_or(2);
             family.rotate_left(best);
             family.map(|(variant, _)| variant)
         };
@@ -271,8 +290,10 @@ impl Hardware {
         let eights = (heads.size as u32 / 8).next_power_of_two();
         let attend = |lanes: u32, queries: u32, split| {
             let lanes = lanes.clamp(1, self.widest_team());
-            // A lane holds at most 64 dimensions of queries, and as many of sums.
-            let most = (8 * lanes / eights).max(1);
+            // A lane holds at most 64 dimensions of queries, and as many of sums. On Intel, a subgroup
+            // holds 2 KiB of both.
+            let own = if self.class == Class::Intel { 32 / self.widest_team().min(32) } else { 8 };
+            let most = (own * lanes / eights).max(1);
             let queries = queries.div_ceil(queries.div_ceil(most));
             Variant::Attend { workgroup: self.workgroup(64), lanes, queries, depth: 4, split }
         };
@@ -284,7 +305,8 @@ impl Hardware {
         let plain = [attend(eights / 2, 4, false), attend(eights / 4, 2, false)];
         // A short step has too few queries to fill the device, however long its context.
         let short = (tokens <= 32).then(|| attend(eights / 2, 4, true));
-        short.into_iter().chain([matrices(4), matrices(2)]).chain(plain).collect()
+        let frugal = (self.class == Class::Intel).then(|| attend(eights, 4, false));
+        short.into_iter().chain(frugal).chain([matrices(4), matrices(2)]).chain(plain).collect()
     }
 
     fn lane_attention(&self, heads: Heads, tokens: usize) -> Vec<Variant> {
@@ -301,7 +323,7 @@ impl Hardware {
     fn fits(&self, variant: Variant, problem: Problem) -> bool {
         let subgroup = self.subgroup.unwrap_or(1);
         let (workgroup, shared_bytes) = match (variant, problem, self.matrices) {
-            (Variant::Vector { workgroup, .. } | Variant::Attend { workgroup, .. }, ..) => (workgroup, 4 * workgroup),
+            (Variant::Vector { workgroup, .. } | Variant::Attend { workgroup, .. }, ..) => (workgroup, 512),
             (Variant::Tiled(tile), ..) => (tile.workgroup(), 128 * (2 * tile.tile_pairs + tile.tile_tokens + 1)),
             (Variant::Integer(tile), Problem::Product { dtype, .. }, _) if self.integer_dot && !dtype.is_float() => {
                 (tile.workgroup(), 48 * tile.depth * (2 * tile.tile_pairs + tile.tile_tokens))

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, builder::PossibleValuesParser};
 use vkinfer::{
-    Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, Pin, Size, Source, SplitMode, Tokenizer,
+    Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Size, Source, SplitMode, Tokenizer,
     backend::{
         CacheType,
         vulkan::{self, VulkanBackend, VulkanOptions},
@@ -253,9 +253,9 @@ impl ModelArgs {
                 Some(SplitName::Tensor) => SplitMode::Tensor,
             };
             options.pin = match self.pin {
-                PinName::Auto => Pin::Auto,
-                PinName::On => Pin::On,
-                PinName::Off => Pin::Off,
+                PinName::Auto => PinMode::Auto,
+                PinName::On => PinMode::On,
+                PinName::Off => PinMode::Off,
             };
             options.host_compute = match self.host_compute {
                 ComputeName::Auto => HostCompute::Auto,
@@ -281,7 +281,7 @@ pub fn load(file: ModelFile, mut options: LoadOptions) -> Result<Model> {
     if options.context.is_none() && plan.context < plan.trained_context {
         let (context, trained) = (plan.context, plan.trained_context);
         terminal::note(format_args!(
-            "the context is {context} of the model's {trained} positions, to fit; --ctx-size changes it"
+            "the context is {context} of the model's {trained} positions; --ctx-size changes it"
         ));
     }
     if plan.context > plan.trained_context {

@@ -48,7 +48,7 @@ pub fn main(args: Args) -> Result<()> {
         (options.cache_type, options.context) = (args.cache_type.into(), Some(256));
         match vkinfer::tune_split(|| Source::path(&path), &options) {
             Ok(it) => out!("decode: {:.2} tokens/s split by layer, {:.2} by tensor", it.layer_tps, it.tensor_tps)?,
-            Err(error @ Error::DoesNotFit(_)) => tracing::warn!("the splits were not compared, since {error}"),
+            Err(error @ Error::DoesNotFit { .. }) => tracing::warn!("the splits were not compared, since {error}"),
             Err(error) => return Err(error.into()),
         }
     }

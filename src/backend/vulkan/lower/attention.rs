@@ -16,9 +16,6 @@ use crate::{
     graph::{Heads, Value},
 };
 
-/// Each split adds to the serial work of merging them.
-const MAX_SPLITS: usize = 64;
-
 impl Lowering<'_> {
     /// The part of a cache that this program can reach.
     fn cache(&self, heads: Heads, number: usize) -> Result<Cache> {
@@ -113,7 +110,8 @@ impl Lowering<'_> {
                 let teams = workgroup / lanes;
                 let wanted = self.hardware.busy_invocations() / (blocks(queries) * lanes as usize);
                 let room = self.layout.partials.len().saturating_sub(BUFFER_ALIGNMENT) / (rows * (4 * heads.size + 8));
-                let splits = wanted.clamp(1, MAX_SPLITS).next_multiple_of(teams as usize).min(room);
+                let splits =
+                    wanted.clamp(1, self.hardware.most_key_splits()).next_multiple_of(teams as usize).min(room);
                 let splits = if split { splits.max(1) } else { 1 };
                 let kernel = Kernel::new("attention", workgroup)
                     .in_subgroups(self.hardware.subgroup)
