@@ -50,8 +50,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(tokenizer) = Tokenizer::open(Source::memory(gguf), None) else { return };
 
     tokenizer.decode(&tokenizer.encode_prompt(sample).unwrap());
-    let _ = tokenizer.encode_chat(&[Message::system(sample), Message::user(sample)]);
+    if !template.is_empty() {
+        let _ = tokenizer.encode_chat(&[Message::system(sample), Message::user(sample)]);
+    }
     // Token 0 stands for what SentencePiece cannot spell. The shield's own characters can spell a marker.
-    let is_exempt = |token: u32| token == 0 || tokens[token as usize].2.contains(|it| matches!(it, '\u{fde0}'..='\u{fdef}'));
+    let is_exempt =
+        |token: u32| token == 0 || tokens[token as usize].2.contains(|it| matches!(it, '\u{fde0}'..='\u{fdef}'));
     assert!(tokenizer.encode(sample).unwrap().into_iter().all(|it| tokens[it as usize].0 != CONTROL || is_exempt(it)));
 });
