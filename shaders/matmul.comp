@@ -24,9 +24,9 @@ void stage(Tile tile, uint unit) {
 }
 
 void main() {
-    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
+    prepare_format();
     const uvec2 units = units_of(tile);
     start_sums(tile);
     [[dont_unroll]] for (uint unit = units.x; unit < units.y; unit++) {

@@ -53,9 +53,9 @@ void finish_block(Tile tile, uint block, uint first_pair, uint first_token) {
 }
 
 void main() {
-    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
+    prepare_format();
     const uvec2 units = units_of(tile);
     const uint first_pair = gl_SubgroupID % (TILE_PAIRS / PAIRS) * PAIRS;
     const uint first_token = gl_SubgroupID / (TILE_PAIRS / PAIRS) * TOKENS;

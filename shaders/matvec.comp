@@ -70,9 +70,9 @@ float prefetch(Tile tile) {
 }
 
 void main() {
-    prepare_format();
     const Tile tile = tile_of_workgroup();
     if (is_idle(tile)) return;
+    prepare_format();
     const uint first_pair = team() * PAIRS;
     UNROLLED(token, TOKENS) {
         input_starts[token] = input_token(tile, token) * (COLUMNS / 4);

@@ -157,11 +157,12 @@ impl Model {
         &self.0.plan
     }
 
-    /// Reads every weight back from the devices, and compares it with `source`, which must be able
-    /// to seek.
+    /// Reads every weight back from the devices, and compares it with `source`. That must be able
+    /// to seek, and have the parts that were loaded, in the same order.
     pub fn verify(&self, source: impl Into<Source>) -> Result<()> {
         let (file, engine) = (ModelFile::open(source)?, &self.0.engine);
-        require!(file.network.graph == engine.network.graph, "this source holds another model than was loaded");
+        let same = file.network.graph == engine.network.graph && file.network.origins == engine.network.origins;
+        require!(same, "this source holds another model than was loaded, or has other parts");
         let mut devices = engine.placement.shares.iter().zip(&engine.weights);
         devices.try_for_each(|(share, weights)| load::verify(share, weights, &file.parts))
     }

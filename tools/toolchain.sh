@@ -82,9 +82,17 @@ build_bundled_shaderc() {
         "cmake python3 git g++ ninja-build" "cmake python3 git gcc-c++ ninja-build" "cmake python git gcc ninja"
     say "building the bundled shaderc into $SHADERC_LIB_DIR; this takes about 25 processor-minutes, once"
     local build=$cache/bundled-shaderc-build
-    mkdir -p "$SHADERC_LIB_DIR"
-    cargo build --release --locked --package shaderc-sys --target-dir "$build"
-    mv "$build"/release/build/shaderc-sys-*/out/lib/libshaderc_combined.a "$SHADERC_LIB_DIR"
+    mkdir -p "$SHADERC_LIB_DIR" "$build"
+    # A crate of its own, since cargo cannot build one build dependency of ours alone.
+    : >"$build/lib.rs"
+    cat >"$build/Cargo.toml" <<'EOF'
+package = { name = "bundled", edition = "2024" }
+lib = { path = "lib.rs" }
+dependencies = { shaderc-sys = { version = "0.10", features = ["build-from-source"] } }
+workspace = {}
+EOF
+    cargo build --release --manifest-path "$build/Cargo.toml" --target-dir "$build" || fail "shaderc did not build"
+    mv "$build"/release/build/shaderc-sys-*/out/lib/libshaderc_combined.a "$SHADERC_LIB_DIR" || fail "shaderc left no library"
     rm -rf "$build"
 }
 

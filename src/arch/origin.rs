@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Origin {
     pub name: String,
     /// The weight's rows, in order. Experts that are stored apart have a run each.
@@ -12,7 +12,7 @@ pub(crate) struct Origin {
 }
 
 /// Rows of a weight that follow each other in the source.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Run {
     pub rows: Range<usize>,
     pub part: usize,

@@ -79,7 +79,7 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         (gguf().with("general.architecture", "mamba"), &["\"mamba\" is not supported", "llama"]),
         (gguf().with("general.architecture", "clip"), &["vision projector"]),
         (gguf().with("general.type", "adapter"), &["LoRA"]),
-        (gguf().with("llama.expert_count", Value::U32(8)), &["llama.expert_count = 8"]),
+        (gguf().with("llama.attention.clamp_kqv", Value::F32(8.0)), &["llama.attention.clamp_kqv = 8"]),
         (gguf().with("llama.rope.scaling.type", "exotic"), &["rope.scaling.type", "exotic"]),
         (gguf().with("llama.attention.head_count", Value::U32(0)), &["head_count is 0"]),
         (gguf().with("llama.block_count", "three"), &["block_count should be a whole number"]),
@@ -92,8 +92,8 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         ),
         (edited(|it| it.tensor("blk.0.ffn_up.weight").type_id = 34), &["blk.0.ffn_up.weight", "TQ1_0"]),
         (
-            edited(|it| it.tensor("rope_freqs.weight").name = "blk.0.attn_q.bias".into()),
-            &["blk.0.attn_q.bias", "no place"],
+            edited(|it| it.tensor("rope_freqs.weight").name = "blk.0.attn_sinks.weight".into()),
+            &["blk.0.attn_sinks.weight", "no place"],
         ),
         (
             edited(|it| it.tensor("blk.0.ffn_up.weight").shape = vec![1 << 40, 1 << 40]),

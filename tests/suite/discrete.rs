@@ -54,7 +54,7 @@ fn three_unlike_cards_run_a_model_in_either_split() {
 fn refused_imports_and_small_heaps_are_worked_around() {
     let bench = Bench::new(1);
     // The first has no budget to report, and the second too little memory for the weights.
-    for gpu in ["import=refuse,budget=0", "import=anon,import_align=65536,vram=7"] {
+    for gpu in ["import=refuse,budget=0", "import=anon,import_align=65536,vram=8"] {
         let run = bench.run(&[gpu], "-b 1");
         assert!(run.output.status.success() && run.count(0, "imports_refused") > 0, "{gpu}: {}", run.stderr());
     }

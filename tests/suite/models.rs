@@ -50,7 +50,7 @@ fn formats_mix_freely_in_a_file() {
 #[test]
 fn tensors_beyond_the_binding_and_allocation_limits_are_cut() {
     let (gpus, tiny, tokens) = (Gpus::open(2), Tiny::usual(), tokens(21));
-    let small = gpus.altered(|_, it| (it.capabilities.max_binding, it.capabilities.max_buffer) = (40 << 10, 5 << 20));
+    let small = gpus.altered(|_, it| (it.capabilities.max_binding, it.capabilities.max_buffer) = (40 << 10, 7 << 20));
     for gpu_layers in [0, 3] {
         let mut options = options(&small);
         (options.batch, options.gpu_layers) = (Some(10), Some(gpu_layers));

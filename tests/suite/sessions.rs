@@ -152,7 +152,7 @@ fn a_template_that_is_missing_refuses_or_never_ends_is_an_error() {
     for (gguf, expected) in [
         (gguf.clone().without(key), "--raw"),
         (gguf.clone().with(key, "{{ raise_exception('no system role') }}"), "no system role"),
-        (gguf.with(key, endless), "fuel"),
+        (gguf.with(key, endless), "over the limit"),
     ] {
         let file = ModelFile::open(Source::memory(gguf.bytes())).unwrap();
         assert_mentions(file.tokenizer().unwrap().encode_chat(&[Message::user("hi")]).unwrap_err(), &[expected]);

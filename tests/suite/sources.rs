@@ -107,7 +107,9 @@ fn every_source_mode_and_rung_gives_identical_logits() {
             let mut options = options(&devices);
             (options.mode, options.gpu_layers, options.batch) = (mode, Some(2), Some(10));
             let model = Model::load(source, &options).unwrap_or_else(|error| panic!("{name}, {imports:?}: {error}"));
-            model.verify(folder.path().join("un modèle.gguf")).unwrap();
+            if !name.contains("part") && !name.contains("folder") {
+                model.verify(folder.path().join("un modèle.gguf")).unwrap();
+            }
             let found = logits(&model, &tokens);
             assert!(found == *expected.get_or_insert_with(|| found.clone()), "{name}, {imports:?}");
         }

@@ -45,10 +45,12 @@ pub fn main(args: Args) -> Result<()> {
     let mut chat =
         Chat { tokenizer: model.tokenizer()?, session: model.session()?, options, messages: opening.clone() };
 
-    ctrlc::set_handler(|| {
+    let canceller = chat.session.canceller();
+    ctrlc::set_handler(move || {
         if !REPLYING.swap(false, Relaxed) {
             process::exit(INTERRUPTED);
         }
+        canceller.cancel();
     })?;
     let mut lines = Lines::open()?;
     while let Some(line) = lines.next()? {
