@@ -1,9 +1,19 @@
 //! Each architecture against `transformers`.
 
-use serde_json::json;
-use vkinfer::{Error, ModelFile, Source};
+use std::sync::{Arc, OnceLock};
 
-use crate::support::{assert_mentions, devices::Gpus, families::Family, gguf::Value, on_cpu, options, tiny::Tiny};
+use serde_json::json;
+use vkinfer::{Canceller, Error, Model, ModelFile, Source};
+
+use crate::support::{
+    assert_close, assert_mentions,
+    devices::{Altered, Gpus},
+    families::Family,
+    gguf::Value,
+    logits, on_cpu, options,
+    tiny::Tiny,
+    tokens,
+};
 
 #[test]
 fn every_architecture_matches_transformers_in_both_spellings_of_its_settings() {
@@ -69,4 +79,32 @@ fn a_setting_that_changes_the_arithmetic_is_never_ignored() {
     }
     let capped = Tiny::usual().gguf().with("llama.attn_logit_softcapping", Value::F32(50.0));
     assert_mentions(refusal(Source::memory(capped.bytes())), &["llama.attn_logit_softcapping = 50"]);
+}
+
+#[test]
+fn a_gguf_may_fuse_queries_keys_and_values() {
+    let (tiny, tokens) = (Tiny::usual(), tokens(5));
+    let mut gguf = tiny.gguf();
+    let [q, k, v] = ["q", "k", "v"].map(|it| gguf.tensor(&format!("blk.1.attn_{it}.weight")).clone());
+    let fused = gguf.tensor(&q.name);
+    (fused.name, fused.bytes) = ("blk.1.attn_qkv.weight".into(), [&q.bytes[..], &k.bytes, &v.bytes].concat());
+    fused.shape[1] += k.shape[1] + v.shape[1];
+    let model = Model::load(Source::memory(gguf.without(&k.name).without(&v.name).bytes()), &on_cpu()).unwrap();
+    assert_close(&logits(&model, &tokens), &tiny.logits(&tokens));
+}
+
+#[test]
+fn a_cancelled_recomputation_loses_no_tokens() {
+    let canceller = Arc::new(OnceLock::<Canceller>::new());
+    let heard = canceller.clone();
+    let cancel_at_the_tenth = move |count| heard.get().filter(|_| count == 10).map_or((), Canceller::cancel);
+    let mut options = options(&[Altered::card(64 << 20, |it| it.on_submit = Some(Arc::new(cancel_at_the_tenth)))]);
+    options.batch = Some(4);
+    let family = Family::named("gemma3");
+    let mut session = family.load(&options).session().unwrap();
+    canceller.set(session.canceller()).unwrap();
+    session.feed(&[Family::tokens(), vec![9; 8]].concat()).unwrap();
+    session.rewind(24);
+    assert!(matches!(session.logits(), Err(Error::Cancelled)));
+    family.check_last(session.logits().unwrap());
 }

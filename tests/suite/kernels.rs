@@ -29,9 +29,10 @@ fn every_variant_matches_the_cpu() {
     );
 }
 
-/// The driver reads its vector width once in a process, so these need one of their own.
+/// The driver reads its vector width once in a process, so these need one of their own. A whole
+/// layer has every kernel that works in subgroups.
 fn check_with_subgroups_of(size: usize) {
-    let mut command = vkinfer(&["check", "--validate", "--type", "Q4_K", "--device", "0"]);
+    let mut command = vkinfer(&["check", "--validate", "--filter", "layer, batch", "--device", "0"]);
     let output = command.env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string()).assert().success();
     assert_mentions(
         String::from_utf8_lossy(&output.get_output().stdout),

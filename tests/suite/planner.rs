@@ -53,6 +53,16 @@ fn the_default_context_is_what_fits() {
 }
 
 #[test]
+fn several_sessions_share_what_fits() {
+    let devices = cards(&[16 << 20]);
+    let mut options = automatic(&devices);
+    options.sessions = 3;
+    let model = file().load(&options).unwrap();
+    let sessions = [(); 3].map(|()| model.session().unwrap());
+    assert!(sessions[0].context() >= 2048 && devices[0].allocated.load(Relaxed) <= 16 << 20);
+}
+
+#[test]
 fn a_model_too_large_for_one_card_is_shared_by_capacity() {
     let plan = plan(&[1000 * KIB, 1900 * KIB], |it| it.context = Some(64)).unwrap();
     assert_eq!((layers(&plan), plan.host_bytes), (vec![(0, 1), (1, 2)], 0));

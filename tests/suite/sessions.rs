@@ -158,3 +158,14 @@ fn a_template_that_is_missing_refuses_or_never_ends_is_an_error() {
         assert_mentions(file.tokenizer().unwrap().encode_chat(&[Message::user("hi")]).unwrap_err(), &[expected]);
     }
 }
+
+#[test]
+fn two_models_share_the_devices() {
+    let (gpus, tinies, tokens) =
+        (Gpus::open(2), [Tiny::usual(), Tiny::new(&[vkinfer::DType::Q8_0], false)], tokens(10));
+    let models = tinies.each_ref().map(|tiny| load(tiny.gguf(), &options(&gpus)));
+    let found = std::thread::scope(|scope| {
+        models.each_ref().map(|it| scope.spawn(|| logits(it, &tokens))).map(|it| it.join().unwrap())
+    });
+    found.iter().zip(&tinies).for_each(|(found, tiny)| assert_close(found, &tiny.logits(&tokens)));
+}

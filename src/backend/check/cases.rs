@@ -28,7 +28,7 @@ pub(crate) struct Case {
 #[derive(Clone, Copy)]
 pub(crate) enum Coverage {
     Default,
-    /// The smallest of each shader.
+    /// The smallest of each shader that is meant for this many tokens.
     EveryKernel,
     EveryVariant,
 }
@@ -206,24 +206,17 @@ pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
 fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for &dtype in dtypes {
-        let thorough = !quick || [DType::F16, DType::Q4_K].contains(&dtype);
-        let coverage = if thorough { Coverage::EveryVariant } else { Coverage::EveryKernel };
-        let columns = match dtype.block_weights() {
-            1 => 556,
-            32 => 17 * 32,
-            block => 3 * block,
-        };
-        cases.push(Case { coverage, ..product(dtype, 131, columns, 1, "")? });
+        let whole = product(dtype, 131, columns, 1, "")?.in_every_variant();
         // Inputs and sums far beyond the 65,504 of half precision.
-        cases.push(Case { magnitude: 1e5, coverage, ..product(dtype, 131, columns, 37, ", large sums")? });
-        for misalignment in [1, 2, 4].into_iter().take(if thorough { 3 } else { 1 }) {
+        let large = Case { magnitude: 1e5, ..product(dtype, 131, columns, 37, ", large sums")?.in_every_variant() };
+        let shifted = |misalignment: usize| {
             let note = format!(", in shards, off by {misalignment}");
-            cases.push(Case {
-                misalignment,
-                shard_rows: 50,
-                coverage: Coverage::EveryKernel,
-                ..product(dtype, 131, columns, 1, &note)?
-            });
+            product(dtype, 131, columns, 1, &note).map(|case| Case { misalignment, shard_rows: 50, ..case })
+        };
+        if quick && dtype != DType::Q4_K {
+            cases.extend([shifted(1)?, large].map(|case| Case { coverage: Coverage::EveryKernel, ..case }));
+        } else {
+            cases.extend([whole, large, shifted(1)?, shifted(2)?, shifted(4)?]);
         }
         let embed = Case::new(format!("embed {dtype}"), 23, |g| look_up(g, dtype, 13, columns))?;
         cases.push(Case { misalignment: 3, shard_rows: 5, ..embed });

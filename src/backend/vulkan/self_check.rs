@@ -71,6 +71,7 @@ impl VulkanBackend {
                     Coverage::EveryKernel => {
                         candidates.sort();
                         candidates.dedup_by_key(|variant| discriminant(variant));
+                        candidates.retain(|it| case.tokens == 1 || !matches!(it, Variant::Vector { .. }));
                     }
                     Coverage::EveryVariant => {}
                 }
