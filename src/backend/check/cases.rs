@@ -206,6 +206,11 @@ pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
 fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for &dtype in dtypes {
+        let columns = match dtype.block_weights() {
+            1 => 556,
+            32 => 17 * 32,
+            block => 3 * block,
+        };
         let whole = product(dtype, 131, columns, 1, "")?.in_every_variant();
         // Inputs and sums far beyond the 65,504 of half precision.
         let large = Case { magnitude: 1e5, ..product(dtype, 131, columns, 37, ", large sums")?.in_every_variant() };
