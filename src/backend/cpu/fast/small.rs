@@ -24,13 +24,12 @@ pub(super) fn angles(position: usize, frequencies: &[f32], divisors: &[f32], mag
 pub(super) fn rope(x: &[f32], angles: &[f32], pairing: Pairing, out: &mut [f32]) {
     let (rotated, kept) = out.split_at_mut(angles.len());
     kept.copy_from_slice(&x[angles.len()..]);
-    let pairs = rotated.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0);
-    let turn = |((out, &[cos, sin]), (a, b)): ((&mut [f32; 2], &[f32; 2]), (&f32, &f32))| {
+    for (pair, (out, &[cos, sin])) in rotated.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0).enumerate() {
+        let (a, b) = match pairing {
+            Pairing::Adjacent => (x[2 * pair], x[2 * pair + 1]),
+            Pairing::Halves => (x[pair], x[pair + angles.len() / 2]),
+        };
         *out = [a * cos - b * sin, a * sin + b * cos];
-    };
-    match pairing {
-        Pairing::Adjacent => pairs.zip(x.as_chunks().0.iter().map(|[a, b]| (a, b))).for_each(turn),
-        Pairing::Halves => pairs.zip(x.iter().zip(&x[angles.len() / 2..])).for_each(turn),
     }
 }
 
