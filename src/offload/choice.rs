@@ -33,12 +33,13 @@ pub(crate) fn faster_for_host_weights(share: &Share, weights: &Weights, cpu: &dy
     let time = |backend| time(backend, Weight { rows, ..largest }, &shards);
     match (time(share.backend()), time(cpu)?) {
         (Err(error @ Error::DeviceLost { .. }), _) => Err(error),
-        (gpu, cpu) => {
+        (Err(_), _) => Ok(HostCompute::Cpu),
+        (Ok(gpu), cpu) => {
             tracing::info!(
                 "weights in RAM took {gpu:.1?} on {}, and {cpu:.1?} on the CPU",
                 share.backend().capabilities().name
             );
-            Ok(if gpu.is_ok_and(|gpu| gpu <= cpu) { HostCompute::Gpu } else { HostCompute::Cpu })
+            Ok(if gpu <= cpu { HostCompute::Gpu } else { HostCompute::Cpu })
         }
     }
 }

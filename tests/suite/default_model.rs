@@ -1,12 +1,12 @@
 //! The default model against `transformers`. The first run downloads it.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, sync::Arc};
 
 use serde::Deserialize;
 use serde_json::Value as Json;
-use vkinfer::{GenerateOptions, Message, Model, ModelFile, Sampling, Source, hub::Hub};
+use vkinfer::{GenerateOptions, Message, Model, ModelFile, Sampling, Source, backend::cpu::CpuBackend, hub::Hub};
 
-use crate::support::{devices::Gpus, gguf::Value, logits, on_cpu, options, tiny::Tiny};
+use crate::support::{devices::Gpus, gguf::Value, logits, options, tiny::Tiny};
 
 #[derive(Deserialize)]
 struct Reference {
@@ -28,7 +28,7 @@ fn folder() -> PathBuf {
 #[test]
 fn its_logits_and_its_reply_match_on_the_cpu_and_on_two_devices() {
     let (gpus, reference) = (Gpus::open(2), reference());
-    for options in [on_cpu(), options(&gpus)] {
+    for options in [options(&[Arc::new(CpuBackend::new())]), options(&gpus)] {
         let model = Model::load(folder(), &options).unwrap();
         let found = logits(&model, &reference.prompt);
         assert_eq!(found.len(), reference.logits.len() * 49152);

@@ -6,6 +6,7 @@ mod bad_files;
 mod command_line;
 mod default_model;
 mod discrete;
+mod endurance;
 mod faults;
 mod formats;
 mod hub;
