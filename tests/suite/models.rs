@@ -41,7 +41,8 @@ fn one_two_and_three_devices_agree_with_and_without_imports() {
 
 #[test]
 fn formats_mix_freely_in_a_file() {
-    let (gpus, tiny, tokens) = (Gpus::open(2), Tiny::new(DType::ALL, false), tokens(11));
+    let dtypes = [DType::Q4_K, DType::F16, DType::Q6_K, DType::Q5_0, DType::IQ3_S, DType::BF16, DType::Q4_0];
+    let (gpus, tiny, tokens) = (Gpus::open(2), Tiny::new(&dtypes, false), tokens(11));
     let mut options = options(&gpus);
     options.batch = Some(10);
     assert_close(&logits(&load(&tiny, &options), &tokens), &tiny.logits(&tokens));

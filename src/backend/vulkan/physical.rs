@@ -238,6 +238,8 @@ impl Report {
         // did dot products of mixed signs.
         let emulated = [vk::DriverId::AMD_PROPRIETARY, vk::DriverId::AMD_OPEN_SOURCE].contains(&driver)
             && self.dots.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == 0;
+        // lavapipe keeps a row of a matrix in each subgroup, and crashes while compiling if their sizes differ.
+        let compiles = |shape: &MatrixShape| driver != vk::DriverId::MESA_LLVMPIPE || subgroup == Some(shape.m);
         Hardware {
             class,
             subgroup,
@@ -251,7 +253,7 @@ impl Report {
             shared_bytes: properties.limits.max_compute_shared_memory_size,
             integer_dot: self.has_dots.shader_integer_dot_product != 0,
             fast_integer_dot: self.dots.integer_dot_product4x8_bit_packed_signed_accelerated != 0,
-            matrices: matrices.filter(|_| subgroup.is_some() && !emulated),
+            matrices: matrices.filter(|shape| subgroup.is_some() && !emulated && compiles(shape)),
         }
     }
 }
