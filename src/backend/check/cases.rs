@@ -219,7 +219,11 @@ fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
             product(dtype, 131, columns, 1, &note).map(|case| Case { misalignment, shard_rows: 50, ..case })
         };
         if quick && dtype != DType::Q4_K {
-            cases.extend([shifted(1)?, large].map(|case| Case { coverage: Coverage::EveryKernel, ..case }));
+            // Mat-vec and the embedding use all that the other kernels do of a format.
+            let large = [DType::F16, DType::Q8_0, DType::Q6_K, DType::IQ3_S].contains(&dtype).then_some(large);
+            cases.extend(
+                [shifted(1)?].into_iter().chain(large).map(|case| Case { coverage: Coverage::EveryKernel, ..case }),
+            );
         } else {
             cases.extend([whole, large, shifted(1)?, shifted(2)?, shifted(4)?]);
         }

@@ -25,7 +25,7 @@ pub struct CheckOptions {
     pub filter: String,
     /// Of the cases for each weight format, only those for these.
     pub dtypes: Option<Vec<DType>>,
-    /// Runs most formats in only one shape of each kernel, for devices that compile slowly.
+    /// Runs most formats in only two kernels, for devices that compile slowly.
     pub quick: bool,
 }
 

@@ -22,7 +22,7 @@ pub struct Args {
     /// Of the weight formats only these, such as Q4_K,Q8_0 [default: all]
     #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
     dtypes: Option<Vec<DType>>,
-    /// Run most formats in only one shape of each kernel
+    /// Run most formats in only two kernels
     #[arg(long)]
     quick: bool,
     /// List the kernels that pass, too
