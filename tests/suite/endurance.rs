@@ -3,14 +3,9 @@
 
 use std::{env, fs, process::Command};
 
-use vkinfer::{Devices, GenerateOptions, Model, Sampling, SplitMode};
+use vkinfer::{Devices, GenerateOptions, Model, Sampling, SplitMode, backend::vulkan};
 
-use crate::support::{
-    devices::{Gpus, Validated},
-    options,
-    tiny::Tiny,
-    tokens,
-};
+use crate::support::{devices::Validated, options, tiny::Tiny, tokens};
 
 /// Resident KiB, threads and file descriptors.
 fn usage() -> [usize; 3] {
@@ -31,13 +26,19 @@ fn a_hundred_loads_leave_memory_threads_and_descriptors_flat() {
             "{output:?}"
         );
     }
-    let (gpus, file, validated) = (Gpus::open(2), tempfile::NamedTempFile::new().unwrap(), Validated::new());
+    let (file, validated) = (tempfile::NamedTempFile::new().unwrap(), Validated::new());
     fs::write(&file, Tiny::usual().gguf().bytes()).unwrap();
+    // The validation layer keeps a history that grows, so it watches only the first rounds.
+    let mut unwatched = validated.options("0,1");
+    unwatched.validation = None;
+    let gpus = vulkan::open(&unwatched).unwrap();
     let round = |index: usize| {
         let (mut options, mut generate) = (options(&gpus), GenerateOptions::default());
         // New devices compile their kernels again, which takes a second.
-        if index.is_multiple_of(9) {
+        if index < 2 {
             options.devices = Devices::Vulkan(validated.options("0,1"));
+        } else if index.is_multiple_of(9) {
+            options.devices = Devices::Vulkan(unwatched.clone());
         }
         (options.batch, options.split_mode) = (Some(1), [SplitMode::Layer, SplitMode::Tensor][index % 2]);
         (generate.max_tokens, generate.sampling) = (Some(2), Sampling::greedy());
