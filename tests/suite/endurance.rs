@@ -47,10 +47,11 @@ fn a_hundred_loads_leave_memory_threads_and_descriptors_flat() {
         // This one is still running when the session goes.
         session.feed(&[1]).unwrap();
     };
-    (0..10).for_each(round);
+    // The heap reaches its high-water mark in these.
+    (0..28).for_each(round);
     let before = usage();
-    (10..100).for_each(round);
+    (28..128).for_each(round);
     let after = usage();
-    println!("resident KiB, threads and descriptors: {before:?} after 10 rounds, {after:?} after 100");
+    println!("resident KiB, threads and descriptors: {before:?} before 100 rounds, {after:?} after");
     assert!(after[0] < before[0] + 16 * 1024 && after[1..] == before[1..]);
 }

@@ -105,7 +105,22 @@ fn spawn_endless(desk: &Desk, line: &str) -> Child {
     desk.write("endless.gguf", Tiny::usual().gguf().without("tokenizer.ggml.eos_token_id").bytes());
     let mut command = Command::new(env!("CARGO_BIN_EXE_vkinfer"));
     command.args(line.split(' ')).args(["--backend", "cpu", "--seed", "1", "--temp", "9"]).current_dir(&desk.0);
+    #[cfg(unix)]
+    heed_ctrl_c(&mut command);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// Tests that a shell started in the background ignore Ctrl-C, and their children would too.
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn heed_ctrl_c(command: &mut Command) {
+    // SAFETY: `signal` may be called between fork and exec.
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(command, || {
+            libc::signal(libc::SIGINT, libc::SIG_DFL);
+            Ok(())
+        });
+    }
 }
 
 #[cfg(unix)]
