@@ -8,6 +8,9 @@ use tempfile::TempDir;
 
 use crate::support::{assert_close, assert_mentions, tiny::Tiny};
 
+/// Left alone, these two are chosen by timing, and the CPU rounds its inputs.
+const REPEATABLE: &str = "--host-compute gpu --pin on";
+
 pub fn vkinfer(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_vkinfer"));
     command.args(args).env("VKINFER_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cache"));
@@ -102,6 +105,7 @@ fn without_a_gpu_it_warns_and_uses_the_cpu_unless_vulkan_was_asked_for() {
 #[test]
 fn run_prints_text_alone_and_takes_the_model_from_a_pipe() {
     let (desk, flags) = (Desk::new(), "-p hello -n 12 --raw --seed 3 -c 64 -dev 0,1 -ts 1,1 -ngl 2");
+    let flags = format!("{flags} {REPEATABLE}");
     let by_path = desk.run(&format!("run -m tiny.gguf {flags} --trace trace.json"), 0);
     let piped = finish(desk.command(&format!("run -m - {flags}")).write_stdin(Tiny::usual().gguf().bytes()), 0);
     assert!(by_path.out.len() > 1 && by_path.out == piped.out);
@@ -181,9 +185,11 @@ fn bench_load_measures_one_case_or_all_of_them() {
     let one = desk.json("bench-load -m tiny.gguf -r 1 -c 64 --load-mode stream --device 0,1 --tensor-split 1,1");
     assert_eq!((one.as_array().unwrap().len(), &one[0]["mode"], &one[0]["devices"]), (1, &"stream".into(), &2.into()));
     assert!(one[0]["load_s"].as_f64().unwrap() < one[0]["first_token_s"].as_f64().unwrap());
-    let all = desk.json("bench-load -m tiny.gguf -r 1 -c 64 --device 0,1");
+    let all = desk.json("bench-load -m tiny.gguf -r 1 -c 64 --device 0,1 --vram-budget 1G,2G");
     // Modes, ways of staging, and numbers of devices.
     assert_eq!(all.as_array().unwrap().iter().filter(|row| row["cache"] == "warm").count(), 4 * 2 * 2);
+    let on_cpu = desk.json("bench-load -m tiny.gguf -r 1 -c 64 --backend cpu --no-shared-host");
+    assert_eq!(on_cpu.as_array().unwrap().iter().filter(|row| row["cache"] == "warm").count(), 4);
 }
 
 #[cfg(unix)]
@@ -191,8 +197,9 @@ fn bench_load_measures_one_case_or_all_of_them() {
 fn loading_needs_no_locked_memory() {
     let desk = Desk::new();
     let logits = |limit: &str| {
-        let script =
-            format!("{limit} \"$0\" logits -m tiny.gguf --tokens 5 --out out.npy -c 64 -dev 0,1 -ts 1,1 -ngl 1");
+        let script = format!(
+            "{limit} \"$0\" logits -m tiny.gguf --tokens 5 --out out.npy -c 64 -dev 0,1 -ts 1,1 -ngl 1 {REPEATABLE}"
+        );
         let mut shell = Command::new("sh");
         shell
             .args(["-c", &script, env!("CARGO_BIN_EXE_vkinfer")])

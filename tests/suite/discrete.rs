@@ -55,7 +55,7 @@ fn refused_imports_and_small_heaps_are_worked_around() {
     let bench = Bench::new(1);
     // The first has no budget to report, and the second too little memory for the weights.
     for gpu in ["import=refuse,budget=0", "import=anon,import_align=65536,vram=8"] {
-        let run = bench.run(&[gpu], "-b 1");
+        let run = bench.run(&[gpu], "-b 1 --host-compute gpu --pin on");
         assert!(run.output.status.success() && run.count(0, "imports_refused") > 0, "{gpu}: {}", run.stderr());
     }
     let run = bench.run(&["import=any,vram=2"], "-b 1");

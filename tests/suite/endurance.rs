@@ -1,7 +1,7 @@
 //! Loads, generates and drops a hundred times, and checks that the process does not grow.
 #![cfg(target_os = "linux")]
 
-use std::{env, fs, process::Command};
+use std::{env, fs, process::Command, thread, time::Duration};
 
 use vkinfer::{Devices, GenerateOptions, Model, Sampling, SplitMode, backend::vulkan};
 
@@ -9,6 +9,8 @@ use crate::support::{devices::Validated, options, tiny::Tiny, tokens};
 
 /// Resident KiB, threads and file descriptors.
 fn usage() -> [usize; 3] {
+    // Linux counts a thread for a moment after it was joined.
+    thread::sleep(Duration::from_millis(500));
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let field = |name| status.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
     [field("VmRSS:"), field("Threads:"), fs::read_dir("/proc/self/fd").unwrap().count()]
@@ -17,10 +19,10 @@ fn usage() -> [usize; 3] {
 #[test]
 fn a_hundred_loads_leave_memory_threads_and_descriptors_flat() {
     // It needs a process of its own, and these settings, without which glibc's own growth hides the result.
-    if env::var_os("MALLOC_ARENA_MAX").is_none() {
+    if env::var_os("VKINFER_TEST_ALONE").is_none() {
         let mut again = Command::new(env::current_exe().unwrap());
         again.args(["endurance::", "--nocapture"]).env("MALLOC_ARENA_MAX", "1").env("MALLOC_MMAP_THRESHOLD_", "131072");
-        let output = again.output().unwrap();
+        let output = again.env("VKINFER_TEST_ALONE", "1").output().unwrap();
         return assert!(
             output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"),
             "{output:?}"
@@ -53,5 +55,5 @@ fn a_hundred_loads_leave_memory_threads_and_descriptors_flat() {
     (28..128).for_each(round);
     let after = usage();
     println!("resident KiB, threads and descriptors: {before:?} before 100 rounds, {after:?} after");
-    assert!(after[0] < before[0] + 16 * 1024 && after[1..] == before[1..]);
+    assert!(after[0] < before[0] + 16 * 1024 && after[1] <= before[1] && after[2] <= before[2]);
 }

@@ -17,7 +17,7 @@ fn a_failure_at_any_call_gives_the_right_logits_or_names_the_device() {
         for failing_call in 1.. {
             let devices = gpus.altered(|index, it| it.failing_call = if index == device { failing_call } else { 0 });
             let mut options = options(&devices);
-            (options.gpu_layers, options.warm_up) = (Some(2), Some(1));
+            (options.gpu_layers, options.warm_up, options.pin) = (Some(2), Some(1), vkinfer::PinMode::Auto);
             match Model::load(Source::memory(bytes.clone()), &options).and_then(|model| try_logits(&model, &tokens)) {
                 Ok(found) => assert_close(&found, &expected),
                 Err(error) => assert_mentions(error, &[&format!("GPU {device}"), "on purpose"]),

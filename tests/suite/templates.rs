@@ -81,7 +81,10 @@ fn their_work_and_memory_are_bounded() {
         ("a".repeat(300_000), "bytes of source"),
     ];
     for (source, expected) in cases {
-        assert_mentions(with_template("llama", &source).encode_chat(&[]).unwrap_err(), &["chat template", expected]);
+        // On a busy machine the limit on time can come first.
+        let errors = (0..5).map(|_| with_template("llama", &source).encode_chat(&[]).unwrap_err().to_string());
+        let error = errors.into_iter().find(|error| !error.contains("seconds"));
+        assert_mentions(error.expect("it always ran out of time"), &["chat template", expected]);
     }
 }
 

@@ -19,8 +19,8 @@ pub fn options<B: Backend + 'static>(backends: &[Arc<B>]) -> LoadOptions {
     options.tensor_split = Some(vec![1.0; backends.len()]);
     options.context = Some(64);
     options.warm_up = None;
-    // The CPU rounds its inputs, so a choice by timing would change the logits.
-    options.host_compute = vkinfer::HostCompute::Gpu;
+    // Left alone, these are chosen by timing, which would change the logits: the CPU rounds its inputs.
+    (options.host_compute, options.pin) = (vkinfer::HostCompute::Gpu, vkinfer::PinMode::On);
     options
 }
 
