@@ -24,16 +24,17 @@ void store(uint which, uint at, uint word) {
 
 void store_bytes(uint which, uint first_pair, uint position, uint column) {
     vec4 quads[8];
-    float peak = 1e-30;
+    float peak = 1e-30, poison = 0.0;
     UNROLLED(i, 8) {
         quads[i] = vec4(fresh(which, first_pair + 2 * i), fresh(which, first_pair + 2 * i + 1));
         peak = max(peak, largest(abs(quads[i])));
+        poison += poison_in(quads[i]);
     }
     UNROLLED(i, 8) {
         const ivec4 bytes = ivec4(roundEven(quads[i] * (127.0 / peak)));
         store(which, position * CACHE_ROW_WORDS + column / 4 + i, pack_signed_bytes(bytes));
     }
-    store(which, cache_scale_word(position, column), floatBitsToUint(peak / 127.0));
+    store(which, cache_scale_word(position, column), floatBitsToUint(peak / 127.0 + poison));
 }
 
 void main() {

@@ -15,8 +15,7 @@ void main() {
     UNROLLED(i, 4) {
         quads[i] = x[4 * run + i];
         peak = max(peak, largest(abs(quads[i])));
-        // `max` drops NaN, which must reach the logits to be reported.
-        if (any(isnan(quads[i]))) poison = uintBitsToFloat(0x7fc00000u);
+        poison += poison_in(quads[i]);
     }
     uvec4 words;
     int total = 0;

@@ -13,9 +13,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[allow(missing_docs, reason = "the messages say what the fields hold")]
 pub enum Error {
     /// The operating system refused to read or write a file.
-    #[error("{file}: {source}")]
+    #[error("{file}: {cause}")]
     #[non_exhaustive]
-    Io { file: String, source: io::Error },
+    Io { file: String, cause: io::Error },
 
     /// The model is damaged, or is not a model.
     #[error("{file}: {problem}")]
@@ -43,14 +43,14 @@ pub enum Error {
     DeviceSelection { setting: String, problem: String, choices: String },
 
     /// The plan found no placement within the memory budgets. Nothing was uploaded.
-    #[error("the model does not fit: {0}")]
+    #[error("the model does not fit: {problem}")]
     #[non_exhaustive]
-    DoesNotFit(String),
+    DoesNotFit { problem: String },
 
     /// The operating system refused an allocation.
-    #[error("cannot allocate {} of host memory ({source}); close other programs or use a smaller model", Size(*bytes))]
+    #[error("cannot allocate {} of host memory ({cause}); close other programs or use a smaller model", Size(*bytes))]
     #[non_exhaustive]
-    OutOfHostMemory { bytes: usize, source: io::Error },
+    OutOfHostMemory { bytes: usize, cause: io::Error },
 
     /// A device refused an allocation.
     #[error("{device} ran out of memory while {action}; lower --vram-budget, --ctx-size or --batch-size")]
@@ -80,12 +80,12 @@ pub enum Error {
     /// The model produced NaN or infinity.
     #[error("the logits are not finite; run `vkinfer check` to tell a faulty driver from a damaged model")]
     #[non_exhaustive]
-    NonFiniteLogits,
+    NonFiniteLogits {},
 
     /// An argument is out of range, or arguments contradict each other.
-    #[error("{0}")]
+    #[error("{problem}")]
     #[non_exhaustive]
-    InvalidInput(String),
+    InvalidInput { problem: String },
 
     /// The caller asked to stop.
     #[error("cancelled")]
@@ -114,8 +114,16 @@ impl Error {
         Self::Driver { device: device.to_owned(), action: action.to_string(), reason: reason.to_string() }
     }
 
-    pub(crate) fn io(file: impl ToString, source: io::Error) -> Self {
-        Self::Io { file: file.to_string(), source }
+    pub(crate) fn io(file: impl ToString, cause: io::Error) -> Self {
+        Self::Io { file: file.to_string(), cause }
+    }
+
+    pub(crate) fn invalid_input(problem: impl ToString) -> Self {
+        Self::InvalidInput { problem: problem.to_string() }
+    }
+
+    pub(crate) fn does_not_fit(problem: String) -> Self {
+        Self::DoesNotFit { problem }
     }
 
     pub(crate) fn invalid_model(file: impl ToString, problem: impl ToString) -> Self {
@@ -132,7 +140,7 @@ macro_rules! require {
     ($condition:expr, $($message:tt)+) => {{
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error::InvalidInput(format!($($message)+)));
+            return Err($crate::Error::invalid_input(format!($($message)+)));
         }
     }};
 }

@@ -21,6 +21,17 @@
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("vkinfer needs a 64-bit, little-endian target");
 
+/// A `Debug` that gives the name alone, for types whose contents are huge, secret or foreign.
+macro_rules! opaque_debug {
+    ($($name:ident),+) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
 mod arch;
 pub mod backend;
 mod error;
@@ -44,11 +55,13 @@ mod units;
 
 pub use error::{Error, Result};
 pub use host::{HostRegion, ReadGuard, WriteGuard};
+#[doc(hidden)]
 pub use inspection::{Inspection, TypeTotal};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use load::conditions;
 pub use model::{Model, ModelFile, ModelInfo};
+#[doc(hidden)]
 pub use offload::Traffic;
 pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, PinMode, Progress, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};

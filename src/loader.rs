@@ -64,7 +64,11 @@ pub(crate) fn load(
     // Another program may take memory between the plan and the allocations. Nothing has been read by then.
     let (mut routes, Allocated { engine, deliveries, mut first }) = loop {
         let placed = place(network, parts, backends, &caps, options);
-        let (placement, mut routes) = placed.map_err(|error| refusals.pop().unwrap_or(error))?;
+        let (placement, mut routes) = placed.map_err(|error| match error {
+            // The device's refusal is the cause, and not the smaller budget that followed from it.
+            Error::DoesNotFit { .. } => refusals.pop().unwrap_or(error),
+            other => other,
+        })?;
         let planned = Vec::from_iter(placement.shares.iter().map(|share| (share.device, share.device_bytes())));
         let error = match allocate(network, placement, &mut routes, options) {
             Ok(allocated) => break (routes, allocated),

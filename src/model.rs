@@ -25,6 +25,8 @@ pub struct ModelFile {
     tokenizer: LazyTokenizer,
 }
 
+opaque_debug!(ModelFile);
+
 impl ModelFile {
     /// Reads the header, and checks that vkinfer can run what it describes.
     pub fn open(source: impl Into<Source>) -> Result<Self> {
@@ -75,7 +77,7 @@ impl ModelFile {
 }
 
 /// Sizes that follow from a model's header.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelInfo {
     /// As GGUF names it, such as `llama`.
@@ -89,8 +91,10 @@ pub struct ModelInfo {
     /// Bytes of all weights.
     pub weight_bytes: usize,
     /// Bytes of the matrices that decoding one token reads.
+    #[doc(hidden)]
     pub decode_bytes: usize,
     /// Multiplications and additions in the layers' matrices, for one token of a prompt.
+    #[doc(hidden)]
     pub prefill_flops: usize,
 }
 
@@ -109,7 +113,7 @@ impl ModelInfo {
             layers: network.layers(),
             vocabulary: network.vocabulary(),
             trained_context: network.trained_context,
-            weight_bytes: network.graph.weights().iter().map(|weight| weight.bytes()).sum(),
+            weight_bytes: network.weight_bytes(),
             decode_bytes: matrices(0..network.sections()).iter().map(|weight| weight.bytes()).sum(),
             prefill_flops: matrices(0..network.sections() - 1).iter().map(|it| 2 * it.rows * it.columns).sum(),
         }
@@ -159,6 +163,7 @@ impl Model {
 
     /// Reads every weight back from the devices, and compares it with `source`. That must be able
     /// to seek, and have the parts that were loaded, in the same order.
+    #[doc(hidden)]
     pub fn verify(&self, source: impl Into<Source>) -> Result<()> {
         let (file, engine) = (ModelFile::open(source)?, &self.0.engine);
         let same = file.network.graph == engine.network.graph && file.network.origins == engine.network.origins;

@@ -114,7 +114,7 @@ impl fmt::Debug for Devices {
 
 /// How files are read. Sources that are not files ignore it.
 ///
-/// If another program truncates a file while it is mapped, the operating system kills the process.
+/// If a mapped file is truncated, or its disk fails, the operating system may kill the process.
 /// `Stream` and `Direct` map nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -147,8 +147,7 @@ pub enum SplitMode {
 
 /// Whether devices import the weights that stay in host memory, and so reach them without a copy by
 /// the processor. What a device refuses is staged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PinMode {
     /// If they fit in RAM, as far as the driver's budget goes, and unless it slows every submission.
@@ -168,7 +167,7 @@ pub enum HostCompute {
     /// Whichever measures faster during the load.
     #[default]
     Auto,
-    /// The GPUs, across the bus.
+    /// The devices that the layers run on. A card reads them across the bus.
     Gpu,
     /// The processor.
     Cpu,

@@ -1,13 +1,37 @@
-//! Short-lived threads for work that mostly waits on a disk or a driver.
+//! Threads that may fail to start: short-lived ones that wait on a disk or a driver, and a pool that computes.
 
 use std::{panic, sync::LazyLock, thread};
 
+use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+
 use crate::{Error, Result};
+
+/// The processors that this process may use.
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    *CORES
+}
 
 /// Whether this many threads can spin, and leave as many cores to whatever they wait for.
 pub(crate) fn may_spin(threads: usize) -> bool {
-    static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
-    2 * threads <= *CORES
+    2 * threads <= cores()
+}
+
+/// `None` where the caller should work alone. Rayon's global pool would panic if its threads cannot start.
+pub(crate) fn pool(name: &'static str, threads: usize) -> Option<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(move |i| format!("vkinfer-{name}-{i}"));
+    let pool = (threads > 1).then(|| builder.build())?;
+    pool.inspect_err(|error| tracing::warn!("working on one thread, since no more can start: {error}")).ok()
+}
+
+/// Runs `work` on every item, on a thread for each core.
+pub(crate) fn share_out<I: Send, T: Send>(items: impl IntoIterator<Item = I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
+    static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool("work", cores()));
+    let items = Vec::from_iter(items);
+    match (items.len() > 1).then(|| POOL.as_ref()).flatten() {
+        Some(pool) => pool.install(|| items.into_par_iter().map(&work).collect()),
+        None => items.into_iter().map(work).collect(),
+    }
 }
 
 /// Runs `work` on every item at once, the first on this thread. Of several errors, one that is not `Cancelled` is returned.

@@ -2,8 +2,6 @@
 
 use std::time::Instant;
 
-use serde::Serialize;
-
 use crate::{
     Devices, LoadOptions, ModelFile, Result, Sampler, Sampling, Source, SplitMode,
     error::require,
@@ -15,7 +13,7 @@ const TOKENS: usize = 64;
 const SECONDS: f64 = 3.0;
 
 /// Tokens a second in decoding, by split.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SplitTrial {
     /// With [`SplitMode::Layer`], which may come to one card.

@@ -26,7 +26,7 @@ impl FromStr for Size {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let invalid = || Error::InvalidInput(format!("{text:?} is not a size; write it like 512M or 6.5G"));
+        let invalid = || Error::invalid_input(format!("{text:?} is not a size; write it like 512M or 6.5G"));
         let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let amount: f64 = amount.trim().parse().map_err(|_| invalid())?;
         let power = match unit.trim().to_ascii_lowercase().as_str() {

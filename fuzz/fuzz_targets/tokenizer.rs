@@ -47,7 +47,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for (key, kind, value) in settings {
         gguf.extend([text(&format!("tokenizer.{key}")), kind.to_le_bytes().into(), value].concat());
     }
-    let Ok(tokenizer) = Tokenizer::open(Source::memory(gguf), None) else { return };
+    let Ok(tokenizer) = Tokenizer::open(Source::memory(gguf)) else { return };
 
     tokenizer.decode(&tokenizer.encode_prompt(sample).unwrap());
     if !template.is_empty() {

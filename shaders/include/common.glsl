@@ -56,6 +56,11 @@ float largest(vec4 v) {
     return max(max(v.x, v.y), max(v.z, v.w));
 }
 
+// NaN if any of `v` is, and else zero. `max` drops NaN, which must reach the logits to be reported.
+float poison_in(vec4 v) {
+    return any(isnan(v)) ? uintBitsToFloat(0x7fc00000u) : 0.0;
+}
+
 vec4 unpack_halves(uvec2 words) {
     return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
 }

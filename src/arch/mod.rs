@@ -22,7 +22,7 @@ pub(crate) use origin::{Origin, Run};
 use crate::{
     Error, Result,
     format::Index,
-    graph::{Graph, Value, Weight},
+    graph::{Grains, Graph, Value, Weight},
 };
 
 /// Builds a model up to its logits, which it returns.
@@ -51,7 +51,7 @@ pub(crate) struct Network {
     /// By weight id.
     pub origins: BTreeMap<usize, Origin>,
     /// For weights that may be cut only between heads or experts, the rows in one, by id.
-    pub grains: BTreeMap<usize, usize>,
+    pub grains: Grains,
     pub trained_context: usize,
     /// Beyond this context, the same model with other angles.
     pub long: Option<(usize, Arc<Network>)>,
@@ -105,8 +105,12 @@ impl Network {
     }
 
     /// A weight's shards start at multiples of this many rows.
+    pub fn weight_bytes(&self) -> usize {
+        self.graph.weights().iter().map(Weight::bytes).sum()
+    }
+
     pub fn grain(&self, weight: Weight) -> usize {
-        self.grains.get(&weight.id).copied().unwrap_or(1)
+        self.grains.of(weight)
     }
 
     /// A run of sections, as a graph of its own.

@@ -197,9 +197,7 @@ impl Bindings {
         let (mut vocabulary, grains) = (None::<usize>, graph.grains());
         for node in graph.nodes() {
             let grain = |weight: Weight| match node.op {
-                Op::Embed { .. } | Op::MatMul { .. } | Op::Mixture { .. } => {
-                    Some(*grains.get(&weight.id).unwrap_or(&1))
-                }
+                Op::Embed { .. } | Op::MatMul { .. } | Op::Mixture { .. } => Some(grains.of(weight)),
                 _ => None,
             };
             node.op.weights().into_iter().try_for_each(|weight| self.check_shards(weight, grain(weight), device))?;

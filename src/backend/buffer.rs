@@ -57,7 +57,7 @@ impl Buffer {
 
     /// The same bytes as the host sees them. Fails for a device's own memory.
     pub fn host(&self) -> Result<&HostRegion> {
-        self.host.as_ref().ok_or_else(|| Error::InvalidInput("the host cannot reach this buffer".into()))
+        self.host.as_ref().ok_or_else(|| Error::invalid_input("the host cannot reach this buffer"))
     }
 
     /// A view of `len` bytes from `offset`.

@@ -74,7 +74,8 @@ pub trait Backend: Send + Sync {
 
 /// Work that may still be running. Dropping it waits too.
 pub trait Pending: Send {
-    /// Returns once the work is done and the host can see its results.
+    /// Returns once the work is done and the host can see its results. If the work failed, so does
+    /// every later wait for it.
     fn wait(&mut self) -> Result<()>;
 }
 

@@ -62,10 +62,11 @@ impl Index {
         Self { metadata, tensors, parts, folder: None }.checked()
     }
 
-    /// Checks that every tensor's size can be computed, and that its file holds all of it.
+    /// Checks that every tensor's size can be computed, that its file holds all of it, and that it
+    /// shares no byte with another.
     fn checked(self) -> Result<Self> {
         const LARGEST_FILE: usize = 1 << 50;
-        let mut ends = vec![0; self.parts.len()];
+        let (mut ends, mut extents) = (vec![0; self.parts.len()], Vec::new());
         for Tensor { name, dtype, shape, part, offset } in self.tensors.values() {
             let invalid = |problem: String| damaged(&self.parts[*part].name, format!("tensor {name:?} {problem}"));
             let count = shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length));
@@ -75,6 +76,13 @@ impl Index {
                 return Err(invalid(format!("has the shape {shape:?}, whose rows are not whole {dtype} blocks")));
             }
             ends[*part] = ends[*part].max(offset + dtype.bytes(count));
+            extents.push((*part, *offset, offset + dtype.bytes(count), name));
+        }
+        extents.sort();
+        for (&(part, _, end, name), &(next_part, start, _, next)) in extents.iter().zip(extents.iter().skip(1)) {
+            if part == next_part && start < end {
+                return Err(damaged(&self.parts[part].name, format!("tensors {name:?} and {next:?} overlap")));
+            }
         }
         for (part, end) in self.parts.iter().zip(ends) {
             if let Some(len) = part.len.filter(|&len| len < end) {

@@ -9,7 +9,8 @@ mod op;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use builder::Builder;
-pub use op::{Activation, Experts, Heads, MAX_EXPERTS, MAX_TOP_K, Norm, Op, Pairing, Weight};
+pub use op::{Activation, Experts, Heads, Norm, Op, Pairing, Weight};
+pub(crate) use op::{MAX_EXPERTS, MAX_TOP_K};
 
 /// The result of a node, which is also that node's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -106,10 +107,7 @@ impl Graph {
         widths.max().unwrap_or(1)
     }
 
-    /// For the weights that may be cut only between heads or experts, the rows in one, by id.
-    ///
-    /// That lets a backend rotate and cache a head where it computes it, and find an expert in one shard.
-    pub(crate) fn grains(&self) -> BTreeMap<usize, usize> {
+    pub(crate) fn grains(&self) -> Grains {
         let in_heads = |mut value: Value, head_size: usize| loop {
             match self.node(value).op {
                 Op::MatMul { weight, .. } => return Some((weight.id, head_size)),
@@ -123,7 +121,7 @@ impl Graph {
             Op::Mixture { experts, .. } => experts.stacks().map(|it| Some((it.id, it.rows / experts.count))).into(),
             _ => vec![],
         });
-        grains.flatten().collect()
+        Grains(grains.flatten().collect())
     }
 
     /// For rewriting a graph in place. The caller keeps the shapes right.
@@ -135,5 +133,17 @@ impl Graph {
     pub(crate) fn then_top_k(&self, count: usize) -> Self {
         let last = Node { op: Op::TopK { x: self.outputs[0], count }, width: 2 * count };
         Self { nodes: self.nodes.iter().cloned().chain([last]).collect(), outputs: vec![Value(self.nodes.len())] }
+    }
+}
+
+/// Some weights may be cut only between heads or experts. That lets a backend rotate and cache a head
+/// where it computes it, and find an expert in one shard.
+#[derive(Clone, Debug)]
+pub(crate) struct Grains(BTreeMap<usize, usize>);
+
+impl Grains {
+    /// The rows of `weight` that must stay together.
+    pub fn of(&self, weight: Weight) -> usize {
+        self.0.get(&weight.id).copied().unwrap_or(1)
     }
 }

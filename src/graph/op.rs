@@ -6,9 +6,9 @@ use super::Value;
 use crate::DType;
 
 /// The most that [`Op::TopK`] and [`Op::Route`] select.
-pub const MAX_TOP_K: usize = 64;
+pub(crate) const MAX_TOP_K: usize = 64;
 /// The most experts in a layer.
-pub const MAX_EXPERTS: usize = 1024;
+pub(crate) const MAX_EXPERTS: usize = 1024;
 
 /// A constant matrix, stored row by row. A vector has one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

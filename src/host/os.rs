@@ -63,8 +63,9 @@ mod hints {
         let _ = mapping.advise(Advice::HugePage);
     }
 
-    pub(crate) fn populate(mapping: &Mmap, offset: usize, len: usize) {
-        let _ = mapping.advise_range(Advice::PopulateRead, offset, len);
+    pub(crate) fn populate(mapping: &Mmap, offset: usize, len: usize) -> bool {
+        let error = mapping.advise_range(Advice::PopulateRead, offset, len).err().and_then(|it| it.raw_os_error());
+        !matches!(error, Some(libc::EFAULT | libc::EHWPOISON))
     }
 
     pub(crate) fn release_pages(mapping: &Mmap, offset: usize, len: usize) {
@@ -107,7 +108,9 @@ mod hints {
 
     pub(crate) fn prefer_huge_pages(_: &MmapMut) {}
 
-    pub(crate) fn populate(_: &Mmap, _: usize, _: usize) {}
+    pub(crate) fn populate(_: &Mmap, _: usize, _: usize) -> bool {
+        true
+    }
 
     pub(crate) fn release_pages(_: &Mmap, _: usize, _: usize) {}
 

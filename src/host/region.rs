@@ -52,8 +52,9 @@ impl HostRegion {
     pub fn allocate(bytes: usize, alignment: usize) -> Result<Self> {
         require!(alignment.is_power_of_two(), "an alignment must be a power of two, not {alignment}");
         let alignment = alignment.max(os::page_size());
-        let failed = |source| Error::OutOfHostMemory { bytes, source };
-        let padded = bytes.checked_add(2 * alignment).ok_or_else(|| failed(io::ErrorKind::OutOfMemory.into()))?;
+        let failed = |cause| Error::OutOfHostMemory { bytes, cause };
+        let padded = alignment.checked_mul(2).and_then(|slack| slack.checked_add(bytes));
+        let padded = padded.ok_or_else(|| failed(io::ErrorKind::OutOfMemory.into()))?;
         let mut mapping = MmapMut::map_anon(padded).map_err(failed)?;
         os::prefer_huge_pages(&mapping);
         let start = mapping.as_mut_ptr().expose_provenance().next_multiple_of(alignment);
@@ -61,7 +62,7 @@ impl HostRegion {
     }
 
     /// Wraps the caller's bytes where they are, read-only.
-    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+    pub(crate) fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         // Behind the Arc the value is never moved or borrowed mutably, so its slice stays valid.
         let owner = Arc::new(bytes);
         let bytes = (*owner).as_ref();
@@ -152,11 +153,11 @@ impl HostRegion {
         }
     }
 
-    /// Maps the pages of a file mapping in one call, which is cheaper than a fault for each.
-    pub(crate) fn populate(&self) {
-        if let Owner::File(mapping) = &self.memory.owner {
-            os::populate(mapping, self.addresses.start - mapping.as_ptr().addr(), self.len());
-        }
+    /// Maps the pages of a file mapping in one call, which is cheaper than a fault for each. Returns
+    /// false if one cannot be read, and so would kill the process when touched.
+    pub(crate) fn populate(&self) -> bool {
+        let Owner::File(mapping) = &self.memory.owner else { return true };
+        os::populate(mapping, self.addresses.start - mapping.as_ptr().addr(), self.len())
     }
 
     fn claim(&self, exclusive: bool) -> Result<Borrow> {
@@ -184,7 +185,8 @@ struct Borrow {
 
 impl Borrow {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the region keeps the bytes alive, and the claim keeps other writers away.
+        // SAFETY: the region keeps the bytes alive, and the claim keeps other threads from writing them.
+        // Devices take no claim: as the type says, their work must have been waited for.
         unsafe { slice::from_raw_parts(self.region.as_ptr(), self.region.len()) }
     }
 }
@@ -204,6 +206,8 @@ pub struct ReadGuard(Borrow);
 
 /// The bytes of a [`HostRegion`], borrowed for writing.
 pub struct WriteGuard(Borrow);
+
+opaque_debug!(ReadGuard, WriteGuard);
 
 impl Deref for ReadGuard {
     type Target = [u8];
@@ -232,11 +236,23 @@ impl DerefMut for WriteGuard {
 mod tests {
     use super::*;
 
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn pages_that_a_file_has_lost_are_noticed() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(1 << 20).unwrap();
+        let region = HostRegion::map_file(&file, 0, 1 << 20).unwrap();
+        assert!(region.populate());
+        file.set_len(1).unwrap();
+        assert!(!region.populate(), "this needs Linux 5.14");
+    }
+
     #[test]
     fn a_failed_allocation_is_an_error() {
         for bytes in [1 << 60, usize::MAX] {
             assert!(matches!(HostRegion::allocate(bytes, 4096), Err(Error::OutOfHostMemory { .. })));
         }
+        assert!(matches!(HostRegion::allocate(1, 1 << 63), Err(Error::OutOfHostMemory { .. })));
     }
 
     #[test]

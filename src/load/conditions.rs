@@ -45,7 +45,7 @@ impl Files {
     /// Bytes a second at which threads that do nothing else read the files in `mode`.
     pub fn read_rate(&self, mode: LoadMode) -> Result<f64> {
         const PIECE: usize = MIB;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = threads::cores();
         let start = Instant::now();
         for part in &self.0 {
             let (reader, len, next) =

@@ -49,7 +49,7 @@ pub(crate) fn deliver(
             batch.deliveries.iter().map(|it| it.device).min_by_key(|&it| queues.get(it).map(|it| it.batches.len()));
         queues[least_busy.filter(|_| !one_pass).unwrap_or(0)].batches.push(batch);
     }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = threads::cores();
     let wanted = if readers.iter().any(Reader::is_direct) { cores.max(MIN_DIRECT_CURSORS) } else { cores };
     let each = if one_pass { 1 } else { wanted.div_ceil(queues.len()).min(MAX_CURSORS_PER_DEVICE) };
     let cursors = Vec::from_iter(queues.iter().flat_map(|queue| vec![queue; each.min(queue.batches.len())]));
@@ -170,8 +170,7 @@ impl<'a> Cursor<'a> {
                 continue;
             }
             let pages = view.slice(window.start, window.len())?;
-            pages.populate();
-            let Ok(imported) = backend.import(&pages) else { continue };
+            let Some(Ok(imported)) = pages.populate().then(|| backend.import(&pages)) else { continue };
             let mut transfers = Vec::new();
             for delivery in Vec::from_iter(rest.extract_if(.., |it| ours(it))) {
                 if let Some(Delivery { bytes, target: Target::Device(to), .. }) = delivery.within(window.clone())? {

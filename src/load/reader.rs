@@ -69,13 +69,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read_exactly(&self, offset: usize, into: &HostRegion) -> Result<()> {
-        match self.view.as_ref().filter(|_| self.copy_from_view) {
-            Some(view) => {
-                let source = view.slice(offset, into.len())?;
-                source.populate();
-                into.copy_from(&source)
-            }
-            None => self.part.read_exact_at(offset, &mut into.write()?),
+        let mapped = self.view.as_ref().filter(|_| self.copy_from_view).map(|view| view.slice(offset, into.len()));
+        match mapped.transpose()? {
+            Some(source) if source.populate() => into.copy_from(&source),
+            _ => self.part.read_exact_at(offset, &mut into.write()?),
         }
     }
 

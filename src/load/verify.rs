@@ -30,14 +30,9 @@ pub(crate) fn verify(share: &Share, weights: &Weights, parts: &[Part]) -> Result
                 parts[run.part].read_exact_at(run.offset, &mut expected)?;
                 if held.host()?.read()?.chunks(row_bytes).ne(expected.chunks(origin.stride).map(|it| &it[..row_bytes]))
                 {
-                    return Err(Error::Driver {
-                        device: backend.capabilities().name.clone(),
-                        action: "loading".into(),
-                        reason: format!(
-                            "it holds other bytes for tensor {:?} than {}",
-                            origin.name, parts[run.part].name
-                        ),
-                    });
+                    let reason =
+                        format!("it holds other bytes for tensor {:?} than {}", origin.name, parts[run.part].name);
+                    return Err(Error::driver(&backend.capabilities().name, "loading", reason));
                 }
             }
         }

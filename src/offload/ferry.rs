@@ -3,11 +3,10 @@
 
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
 use crate::{
     Result,
     backend::{Backend, Buffer, Pending, Transfer},
+    threads,
     units::MIB,
 };
 
@@ -75,7 +74,9 @@ impl Ferry {
             let staged = bounce.slice(used, from.len())?;
             used += from.len();
             let (source, mut target) = (from.host()?.read()?, staged.host()?.write()?);
-            target.par_chunks_mut(PIECE).zip(source.par_chunks(PIECE)).for_each(|(to, from)| to.copy_from_slice(from));
+            threads::share_out(target.chunks_mut(PIECE).zip(source.chunks(PIECE)), |(to, from)| {
+                to.copy_from_slice(from)
+            });
             transfers.push(Transfer::new(staged, &to)?);
         }
         self.bounces.push((bounce, self.backend.copy(&transfers)?));

@@ -18,7 +18,6 @@ use std::{
 
 pub(crate) use choice::faster_for_host_weights;
 use parking_lot::Mutex;
-use serde::Serialize;
 
 use self::{cache::ExpertCache, ferry::Ferry};
 use crate::{
@@ -34,7 +33,7 @@ const DECODING: usize = 8;
 const MOST_SHARDS_IN_PLACE: usize = 4;
 
 /// What a session has moved from host memory to its devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
     /// Weights that were copied, or that a GPU read across the bus.
@@ -84,7 +83,7 @@ impl Offload {
             Packing::new(sizes, backend.capabilities().max_buffer).allocate(|bytes| backend.allocate(bytes))
         };
         let cached = |experts: &Experts| sizes.cached_experts > 0 && share.hosts(experts.gate);
-        let layers = if sizes.cached_experts > 0 { share.graph().mixtures().filter(cached).collect() } else { vec![] };
+        let layers = Vec::from_iter(share.graph().mixtures().filter(cached));
         let slots = |experts: &Experts| experts.count.min(sizes.cached_experts);
         let memories = allocate(layers.iter().map(|it| slot_bytes(it, slots(it))).collect())?;
         let caches = layers.iter().zip(memories).map(|(it, memory)| (it.gate.id, ExpertCache::new(memory, slots(it))));

@@ -201,7 +201,7 @@ impl Cutter<'_> {
             for Shard { rows, buffer } in &self.bindings.weights[&weight.id] {
                 uploads.push(Transfer::new(buffer.clone(), &part(rows)?)?);
             }
-            let cuts = cut_rows(weight, 0..weight.rows, grains.get(&weight.id).copied().unwrap_or(1), limit);
+            let cuts = cut_rows(weight, 0..weight.rows, grains.of(weight), limit);
             let shards = cuts.map(|rows| Ok(Shard::new(rows.clone(), part(&rows)?)));
             bindings.weights.insert(weight.id, shards.collect::<Result<_>>()?);
             used += weight.bytes().next_multiple_of(BUFFER_ALIGNMENT);

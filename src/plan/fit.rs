@@ -47,7 +47,7 @@ impl<'a> Planner<'a> {
         if let Some(context) = options.context.filter(|&context| context > most) {
             let problem =
                 format!("these devices can bind a KV cache of {most} positions, not {context}; lower --ctx-size");
-            return Err(Error::DoesNotFit(problem));
+            return Err(Error::does_not_fit(problem));
         }
         // A model's angles for long contexts are a little worse for short ones, so they must be asked for.
         let most_context = most.min(network.long.as_ref().map_or(network.trained_context, |(short, _)| *short));
@@ -105,11 +105,12 @@ impl<'a> Planner<'a> {
             shares = self.arrange(devices, self.sizes.context);
         }
         let placement = Placement { sizes: self.sizes, shares, joints: self.joints, reason };
-        if placement.host_bytes() > host.budget && !host.waived {
-            return Err(Error::DoesNotFit(format!(
+        let in_ram = if host.waived { placement.repacked_host_bytes() } else { placement.host_bytes() };
+        if in_ram > host.budget {
+            return Err(Error::does_not_fit(format!(
                 "{} of weights would stay in host memory, where the budget is {}; raise --host-budget, add a \
                  --device, lower --ctx-size or use a smaller quantisation",
-                Size(placement.host_bytes()),
+                Size(in_ram),
                 Size(host.budget)
             )));
         }
@@ -202,7 +203,7 @@ fn device_overflow(share: &Share, sizes: Sizes, options: &LoadOptions) -> Error 
     ];
     let remedies: Vec<_> = remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect();
     let weights = share.weight_bytes + share.offload.expert_cache_bytes;
-    Error::DoesNotFit(format!(
+    Error::does_not_fit(format!(
         "{} needs {} (weights {}, KV cache for {} positions {}, scratch {}) and has {}; {}",
         share.backend().capabilities().name,
         Size(share.device_bytes()),

@@ -115,10 +115,12 @@ impl<'a> Ledger<'a> {
         let fill = |offload| self.fill(self.bare(sections.clone(), sizes, offload), kept_layers);
         let mut share = fill(OffloadSizes::default());
         // Making room to stream some weights can push out others, which need more room.
-        for _ in 0..2 {
-            if !share.on_host.is_empty() {
-                share = fill(self.offload_for(&share, sizes));
+        while !share.on_host.is_empty() {
+            let needed = self.offload_for(&share, sizes).max(share.offload);
+            if needed == share.offload {
+                break;
             }
+            share = fill(needed);
         }
         self.size_expert_cache(&mut share);
         share
@@ -161,15 +163,11 @@ impl<'a> Ledger<'a> {
             weight_bytes: 0,
             cache_bytes: caches.map(|&(_, it)| 2 * sizes.cache_bytes(it).next_multiple_of(BUFFER_ALIGNMENT)).sum(),
             scratch_bytes: self.scratch_bytes,
-            hidden_bytes: if has_head { self.batch_bytes(sizes) } else { 0 },
+            hidden_bytes: if has_head { sizes.batch_bytes(self.network.width()) } else { 0 },
             sections,
             offload,
             sessions: self.options.sessions,
         }
-    }
-
-    fn batch_bytes(&self, sizes: Sizes) -> usize {
-        (4 * sizes.batch * self.network.width()).next_multiple_of(BUFFER_ALIGNMENT)
     }
 
     fn fill(&self, mut share: Share, kept_layers: Option<usize>) -> Share {
@@ -212,7 +210,7 @@ impl<'a> Ledger<'a> {
         let stream_bytes = waves.max(block).filter(|_| !share.is_unified()).unwrap_or(0);
         OffloadSizes {
             stream_bytes,
-            port_bytes: if stream_bytes > 0 { self.batch_bytes(sizes) } else { 0 },
+            port_bytes: if stream_bytes > 0 { sizes.batch_bytes(self.network.width()) } else { 0 },
             extra_scratch: self.cut_scratch_bytes,
             cached_experts: 0,
             expert_cache_bytes: self
@@ -250,7 +248,7 @@ fn bytes_on(device: &Capabilities, network: &Network, weight: Weight) -> Result<
     let logits = if grain == 1 { 4 * weight.rows } else { 0 };
     if (grain * weight.row_bytes()).max(logits) > device.max_shard() {
         let (device, tensor) = (&device.name, &network.origin(weight).name);
-        return Err(Error::DoesNotFit(format!("{device} cannot bind tensor {tensor:?}; choose another --device")));
+        return Err(Error::does_not_fit(format!("{device} cannot bind tensor {tensor:?}; choose another --device")));
     }
     Ok(padded_bytes(weight, grain, device.max_shard()))
 }

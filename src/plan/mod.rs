@@ -59,6 +59,11 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
+    /// Bytes of a batch of rows of this width, aligned.
+    pub fn batch_bytes(&self, width: usize) -> usize {
+        (4 * self.batch * width).next_multiple_of(BUFFER_ALIGNMENT)
+    }
+
     /// Bytes of one layer's keys, and of its values.
     pub fn cache_bytes(&self, heads: Heads) -> usize {
         heads.cache_rows(self.context, self.batch) * self.cache_type.row_bytes(heads.cache_width())
@@ -86,7 +91,7 @@ pub(crate) struct Share {
 }
 
 /// The device memory that serves weights in host memory.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct OffloadSizes {
     /// Each of the two buffers that they stream through.
     pub stream_bytes: usize,
@@ -100,6 +105,16 @@ pub(crate) struct OffloadSizes {
 }
 
 impl OffloadSizes {
+    fn max(self, other: Self) -> Self {
+        Self {
+            stream_bytes: self.stream_bytes.max(other.stream_bytes),
+            port_bytes: self.port_bytes.max(other.port_bytes),
+            extra_scratch: self.extra_scratch.max(other.extra_scratch),
+            cached_experts: self.cached_experts.max(other.cached_experts),
+            expert_cache_bytes: self.expert_cache_bytes.max(other.expert_cache_bytes),
+        }
+    }
+
     fn workspace_bytes(&self) -> usize {
         2 * self.stream_bytes + PORTS * self.port_bytes + self.extra_scratch
     }
@@ -146,5 +161,14 @@ impl Placement {
     pub fn host_bytes(&self) -> usize {
         let weights: BTreeSet<_> = self.shares.iter().flat_map(|share| &share.on_host).collect();
         weights.into_iter().map(Weight::bytes).sum()
+    }
+
+    /// Those of them that are some columns of a tensor, and so cannot stay where the source has them.
+    fn repacked_host_bytes(&self) -> usize {
+        let of = |share: &Share| -> usize {
+            let repacked = share.on_host.iter().filter(|&&it| share.network.origin(it).stride != it.row_bytes());
+            repacked.map(Weight::bytes).sum()
+        };
+        self.shares.iter().map(of).sum()
     }
 }

@@ -56,6 +56,7 @@ pub struct DevicePlan {
     /// Weights that it reads in host memory.
     pub host_weight_bytes: usize,
     /// How much of that it reaches without a copy by the processor. Known once the model is loaded.
+    #[serde(skip)]
     pub pinned_bytes: Option<usize>,
     /// What computes with those weights in decoding. Not `Auto` once the model is loaded.
     pub host_compute: HostCompute,

@@ -15,8 +15,7 @@ const CLEAR_GAIN: f64 = 1.05;
 /// Under this the first device remembers how many times faster a tensor split decoded.
 pub(crate) fn split_key<'a>(network: &Network, devices: impl Iterator<Item = &'a dyn Backend>) -> String {
     let names = Vec::from_iter(devices.map(|device| device.capabilities().name.as_str())).join(" and ");
-    let bytes: usize = network.graph.weights().iter().map(|weight| weight.bytes()).sum();
-    format!("gain of a tensor split, for {} of {bytes} bytes on {names}", network.architecture)
+    format!("gain of a tensor split, for {} of {} bytes on {names}", network.architecture, network.weight_bytes())
 }
 
 pub(crate) fn place(

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::{BUFFER_ALIGNMENT, SharedHost, Step},
+    backend::{SharedHost, Step},
     plan::Sizes,
     threads,
 };
@@ -59,7 +59,7 @@ struct Station<'a> {
 impl Chain {
     pub fn new(lanes: &[Lane<'_>], imports: &[bool], sizes: Sizes) -> Result<Self> {
         let row_bytes = 4 * lanes[0].share.network.width();
-        let side_bytes = (sizes.batch * row_bytes).next_multiple_of(BUFFER_ALIGNMENT);
+        let side_bytes = sizes.batch_bytes(lanes[0].share.network.width());
         let hand_overs = lanes.windows(2).zip(imports.windows(2)).map(|(pair, imports)| {
             SharedHost::new(&[pair[0].share.backend(), pair[1].share.backend()], SIDES * side_bytes, |it| imports[it])
         });

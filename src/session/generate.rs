@@ -41,11 +41,12 @@ pub struct Generation<'a> {
 impl<'a> Generation<'a> {
     pub(super) fn start(session: &'a mut Session, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
         require!(!prompt.is_empty(), "the prompt is empty, and this model has no token to begin with; give some text");
+        session.canceller.reset();
         let sampler = Sampler::new(&options.sampling)?;
         session.model.tokenizer()?;
         let known = session.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
         session.rewind(known);
-        session.feed(&prompt[known..])?;
+        session.append(&prompt[known..], None)?;
         session.runner.wait()?;
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
         Ok(Self { session, sampler, max_tokens, tokens: Vec::new(), text: Utf8Stream::default(), stop_reason: None })
@@ -73,7 +74,7 @@ impl<'a> Generation<'a> {
             }
             self.session.append(&[last], None)?;
         }
-        let token = self.session.sample(&mut self.sampler)?;
+        let token = self.session.draw(&mut self.sampler)?;
         let tokenizer = self.session.model.tokenizer()?;
         if tokenizer.ends_text(token) {
             return Ok(self.stop(StopReason::EndOfText));

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Result,
-    backend::{BUFFER_ALIGNMENT, Buffer, SharedHost, Step},
+    backend::{Buffer, SharedHost, Step},
     graph::{Graph, Op, Value},
     plan::Sizes,
     threads,
@@ -50,7 +50,7 @@ impl Mesh {
     pub fn new(whole: &Graph, joints: &[Value], lanes: &[Lane<'_>], imports: &[bool], sizes: Sizes) -> Result<Self> {
         let network = &lanes[0].share.network;
         let (row_bytes, end) = (4 * network.width(), Value(network.cuts[network.sections() - 1] - 1));
-        let slot_bytes = (sizes.batch * row_bytes).next_multiple_of(BUFFER_ALIGNMENT);
+        let slot_bytes = sizes.batch_bytes(network.width());
         let backends = Vec::from_iter(lanes.iter().map(|lane| lane.share.backend()));
         let memory = SharedHost::new(&backends, 2 * lanes.len() * slot_bytes, |device| imports[device])?;
         let board = Board { memory, row_bytes, slot_bytes };

@@ -64,14 +64,21 @@ impl Session {
 
     /// The logits of the token that follows those so far.
     pub fn logits(&mut self) -> Result<&[f32]> {
+        self.canceller.reset();
         self.run_head(None).map(|()| &self.logits[..])
     }
 
     /// Draws the token that follows those so far. It is not appended.
     pub fn sample(&mut self, sampler: &mut Sampler) -> Result<u32> {
+        self.canceller.reset();
+        self.draw(sampler)
+    }
+
+    fn draw(&mut self, sampler: &mut Sampler) -> Result<u32> {
         // A few candidates are selected on the device, so that the logits need not cross the bus.
         let Some(count) = sampler.candidates().filter(|&count| count <= MAX_TOP_K) else {
-            return sampler.sample(self.logits()?);
+            self.run_head(None)?;
+            return sampler.sample(&self.logits);
         };
         self.run_head(Some(count))?;
         Ok(sampler.draw(self.logits.chunks(2).map(|pair| (pair[1] as u32, pair[0]))))
@@ -106,6 +113,7 @@ impl Session {
     }
 
     /// What it has moved to its devices so far, of weights that are in host memory.
+    #[doc(hidden)]
     pub fn traffic(&self) -> Traffic {
         self.runner.traffic()
     }
@@ -153,7 +161,7 @@ impl Session {
 fn check_finite(logits: &[f32]) -> Result<()> {
     // No early exit, so that the loop is vectorised.
     let finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
-    if finite { Ok(()) } else { Err(Error::NonFiniteLogits) }
+    if finite { Ok(()) } else { Err(Error::NonFiniteLogits {}) }
 }
 
 impl std::fmt::Debug for Session {

@@ -21,7 +21,15 @@ pub(crate) struct Folder(PathBuf);
 pub(super) fn open(path: &Path) -> Result<Opened> {
     if path.extension().is_some_and(|extension| extension == "safetensors") && path.is_file() {
         let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        return open_folder(folder);
+        let opened = open_folder(folder)?;
+        let names = Folder(folder.to_owned()).tensor_names()?;
+        if !names.iter().any(|name| path.file_name().is_some_and(|named| named == name.as_str())) {
+            let weights = Vec::from_iter(names).join(", ");
+            let problem =
+                format!("the weights of its folder are {weights}; move it, with config.json, to a folder of its own");
+            return Err(Error::invalid_model(path.display(), problem));
+        }
+        return Ok(opened);
     }
     if !path.is_dir() {
         return open_gguf(path);
@@ -129,8 +137,13 @@ impl Folder {
         Error::invalid_model(self.name_of(file), "this file is missing; download the model's whole folder")
     }
 
-    /// The safetensors files: the shards that the index names, or else the single file.
     pub fn tensor_files(&self) -> Result<Vec<Part>> {
+        let names = self.tensor_names()?;
+        names.iter().map(|name| open_sibling(&self.0.join(name), names.len())).collect()
+    }
+
+    /// The safetensors files: the shards that the index names, or else the single file.
+    fn tensor_names(&self) -> Result<BTreeSet<String>> {
         #[derive(Deserialize)]
         struct ShardIndex {
             weight_map: BTreeMap<String, String>,
@@ -140,9 +153,6 @@ impl Folder {
             None if self.0.join("model.safetensors").exists() => ["model.safetensors".to_owned()].into(),
             None => file_names(&self.0)?.into_iter().filter(|name| name.ends_with(".safetensors")).collect(),
         };
-        if names.is_empty() {
-            return Err(no_weights(&self.0));
-        }
-        names.iter().map(|name| open_sibling(&self.0.join(name), names.len())).collect()
+        if names.is_empty() { Err(no_weights(&self.0)) } else { Ok(names) }
     }
 }

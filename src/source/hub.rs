@@ -45,6 +45,8 @@ pub struct Hub {
     pub progress: Option<OnProgress>,
 }
 
+opaque_debug!(Hub);
+
 impl Default for Hub {
     fn default() -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
@@ -258,7 +260,15 @@ impl Repository<'_> {
             .join(".locks")
             .join(self.folder.file_name().unwrap_or_default())
             .join(format!("{}.lock", remote.tag));
-        let _lock = with_folder(&lock, |path| fs::File::create(path).and_then(|file| file.lock().map(|()| file)))?;
+        let locked = with_folder(&lock, |path| fs::File::create(path))?;
+        // Another client may hold it for a whole download, so the caller gets to cancel.
+        while let Err(error) = locked.try_lock() {
+            if let fs::TryLockError::Error(error) = error {
+                return Err(Error::io(lock.display(), error));
+            }
+            report(0)?;
+            std::thread::sleep(Duration::from_millis(100));
+        }
         if !blob.exists() {
             let draft = blob.with_file_name(format!("{}.incomplete", remote.tag));
             self.resume(remote, &draft, report)?;

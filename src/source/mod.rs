@@ -21,6 +21,8 @@ use crate::{Result, error::require, host::HostRegion};
 /// Only a path can name a safetensors folder; every other source holds GGUF.
 pub struct Source(Origin);
 
+opaque_debug!(Source);
+
 enum Origin {
     Path(PathBuf),
     FileRange { file: File, offset: u64, len: u64 },

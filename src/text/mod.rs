@@ -59,7 +59,7 @@ impl LazyTokenizer {
             Origin::Gguf { metadata, chosen } if from_gguf::has_pre_tokenizer(metadata) => *chosen = pre,
             _ => {
                 let problem = "--pre-tokenizer is only for a GGUF with a byte-level vocabulary; leave it out";
-                return Err(Error::InvalidInput(problem.into()));
+                return Err(Error::invalid_input(problem));
             }
         }
         self.built.take();

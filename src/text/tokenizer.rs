@@ -48,8 +48,13 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Reads a model's tokenizer alone, whatever its architecture and tensors, or if it has none.
+    pub fn open(source: impl Into<Source>) -> Result<Self> {
+        Self::open_with(source, None)
+    }
+
     /// For `pre_tokenizer`, see [`ModelFile::set_pre_tokenizer`](crate::ModelFile::set_pre_tokenizer).
-    pub fn open(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn open_with(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Self> {
         let mut lazy = LazyTokenizer::open(source.into())?;
         pre_tokenizer.map_or(Ok(()), |name| lazy.set_pre_tokenizer(name))?;
         lazy.build()

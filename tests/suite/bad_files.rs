@@ -75,7 +75,8 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         edit(&mut gguf);
         gguf
     };
-    let cases: [(Gguf, &[&str]); 14] = [
+    let cases: [(Gguf, &[&str]); 15] = [
+        (edited(|it| it.tensor("blk.0.ffn_up.weight").shape[1] += 256), &["blk.0.ffn_up.weight", "overlap"]),
         (gguf().with("general.architecture", "mamba"), &["\"mamba\" is not supported", "llama"]),
         (gguf().with("general.architecture", "clip"), &["vision projector"]),
         (gguf().with("general.type", "adapter"), &["LoRA"]),
@@ -113,8 +114,11 @@ fn a_folder_says_what_it_lacks() {
 
     Tiny::new(&[DType::F16], false).write_folder(folder.path());
     assert_mentions(ModelFile::open(folder.path()).unwrap().tokenizer().unwrap_err(), &["tokenizer.json", "missing"]);
+    fs::copy(path("model-1.safetensors"), path("tuned.safetensors")).unwrap();
+    ModelFile::open(path("model-1.safetensors")).unwrap();
+    assert_mentions(ModelFile::open(path("tuned.safetensors")).unwrap_err(), &["tuned.safetensors", "its own"]);
     fs::write(path("tokenizer.json"), "version https://git-lfs.github.com/spec/v1").unwrap();
-    assert_mentions(Tokenizer::open(&folder, None).unwrap_err(), &["tokenizer.json", "git lfs pull"]);
+    assert_mentions(Tokenizer::open(&folder).unwrap_err(), &["tokenizer.json", "git lfs pull"]);
     fs::File::options().write(true).open(path("model-1.safetensors")).unwrap().set_len(9000).unwrap();
     assert_mentions(refusal(), &["model-1.safetensors", "cut short"]);
     fs::write(path("model-1.safetensors"), "version https://git-lfs.github.com/spec/v1").unwrap();

@@ -104,13 +104,29 @@ fn experts_leave_the_device_first_and_the_rest_is_their_cache() {
 }
 
 #[test]
+fn a_cache_of_a_given_size_pushes_out_as_many_experts_as_it_needs() {
+    let family = Family::named("granitemoe");
+    let plan = |memory, cache| {
+        let mut options = options(&cards(&[memory]));
+        (options.batch, options.expert_cache) = (Some(1), cache);
+        ModelFile::open(family.folder.path()).unwrap().plan(&options).unwrap().devices.remove(0)
+    };
+    let tight = plan(64 << 20, None).total_bytes - EXPERT / 2;
+    assert!((1..=10).all(|experts| plan(tight, Some(experts * EXPERT)).total_bytes <= tight));
+}
+
+#[test]
 fn what_cannot_be_pinned_is_staged() {
     let (tiny, tokens) = (Tiny::usual(), tokens(10));
     for (pin, host_memory, share) in
         [(PinMode::Auto, 1 << 20, 0.3..0.6), (PinMode::On, 1 << 20, 1.0..1.1), (PinMode::Off, usize::MAX, 0.0..0.01)]
     {
         let gpus = Gpus::open(1);
-        let devices = gpus.altered(|_, it| it.host_memory = host_memory);
+        let devices = match pin {
+            // This times a submission, which on a busy software device takes any time at all.
+            PinMode::Auto => vec![Altered::card(64 << 20, |it| it.host_memory = host_memory)],
+            _ => gpus.altered(|_, it| it.host_memory = host_memory),
+        };
         let mut options = options(&devices);
         (options.pin, options.gpu_layers) = (pin, Some(0));
         let model = Model::load(Source::memory(tiny.gguf().bytes()), &options).unwrap();
@@ -126,7 +142,7 @@ fn pinning_is_undone_where_it_slows_every_submission() {
     let (tiny, tokens) = (Tiny::usual(), tokens(10));
     let devices = [Altered::card(64 << 20, |it| it.imports_slow_copies = true)];
     let mut options = options(&devices);
-    options.gpu_layers = Some(2);
+    (options.pin, options.gpu_layers) = (PinMode::Auto, Some(2));
     let model = Model::load(Source::memory(tiny.gguf().bytes()), &options).unwrap();
     assert_eq!(model.plan().devices[0].pinned_bytes, Some(0));
     assert_close(&logits(&model, &tokens), &tiny.logits(&tokens));

@@ -99,6 +99,28 @@ fn bad_tokens_are_refused_and_change_nothing() {
 }
 
 #[test]
+fn a_byte_cache_does_not_hide_numbers_that_are_not_finite() {
+    let gpus = Gpus::open(1);
+    for mut options in [options(&gpus), on_cpu()] {
+        let mut gguf = Tiny::new(&[vkinfer::DType::Q8_0], false).gguf();
+        gguf.tensor("blk.0.attn_v.weight").bytes[..2].fill(0xff);
+        options.cache_type = vkinfer::backend::CacheType::Q8_0;
+        let mut session = load(gguf, &options).session().unwrap();
+        session.feed(&[5]).unwrap();
+        assert!(matches!(session.logits(), Err(Error::NonFiniteLogits { .. })));
+    }
+}
+
+#[test]
+fn a_late_cancellation_does_not_reach_the_next_call() {
+    let mut session = load(Tiny::usual().gguf(), &on_cpu()).session().unwrap();
+    session.feed(&[5, 6]).unwrap();
+    session.canceller().cancel();
+    session.rewind(1);
+    assert_close(session.logits().unwrap(), &Tiny::usual().logits(&[5]));
+}
+
+#[test]
 fn logits_that_are_not_finite_are_an_error_until_a_rewind() {
     let (gpus, mut gguf) = (Gpus::open(1), Tiny::new(&[vkinfer::DType::Q8_0], false).gguf());
     // The scale of token 0's first block.

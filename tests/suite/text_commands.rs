@@ -208,7 +208,7 @@ fn a_models_text_cannot_drive_the_terminal() {
 #[test]
 fn perplexity_scores_the_second_half_of_each_chunk() {
     let (desk, tiny, text) = (Desk::new(), Tiny::usual(), "Each chunk begins anew, and the tail is left out of it.");
-    let tokens = Tokenizer::open(Source::memory(tiny.gguf().bytes()), None).unwrap().encode_prompt(text).unwrap();
+    let tokens = Tokenizer::open(Source::memory(tiny.gguf().bytes())).unwrap().encode_prompt(text).unwrap();
     let mut losses = Vec::new();
     for chunk in tokens.chunks(12).take(2) {
         let logits = tiny.logits(&[&[0], &chunk[1..]].concat());

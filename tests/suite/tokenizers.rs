@@ -53,7 +53,7 @@ pub fn gguf(name: &str) -> Gguf {
 }
 
 pub fn open(gguf: Gguf) -> vkinfer::Result<Tokenizer> {
-    Tokenizer::open(Source::memory(gguf.bytes()), None)
+    Tokenizer::open(Source::memory(gguf.bytes()))
 }
 
 fn tokenizer_json(family: &str) -> Json {
@@ -92,8 +92,7 @@ fn each_gguf_tokenizer_gives_llama_cpps_ids() {
 #[test]
 fn each_familys_folder_encodes_and_decodes_as_in_python() {
     for (family, case) in section("folders") {
-        let tokenizer =
-            Tokenizer::open(folder(&tokenizer_json(family), json!({"bos_token": "<s>"})).path(), None).unwrap();
+        let tokenizer = Tokenizer::open(folder(&tokenizer_json(family), json!({"bos_token": "<s>"})).path()).unwrap();
         for (index, text) in texts().iter().enumerate() {
             let found = tokenizer.encode_prompt(text).unwrap();
             let mut expected: Vec<u32> = from_value(case["ids"][index].clone()).unwrap();
@@ -108,11 +107,11 @@ fn each_familys_folder_encodes_and_decodes_as_in_python() {
 #[test]
 fn a_pre_tokenizer_can_be_chosen() {
     let bytes = gguf("olmo").with("tokenizer.ggml.pre", "novel").bytes();
-    let with = |name| Tokenizer::open(Source::memory(bytes.clone()), name);
+    let with = |name| Tokenizer::open_with(Source::memory(bytes.clone()), name);
     assert_mentions(with(None).unwrap_err(), &["\"novel\"", "--pre-tokenizer NAME", "qwen2"]);
     assert_mentions(with(Some("other")).unwrap_err(), &["--pre-tokenizer \"other\"", "qwen2"]);
     assert_ids(&with(Some("tekken")).unwrap(), "tekken");
-    let needless = Tokenizer::open(Source::memory(gguf("llama").bytes()), Some("qwen2"));
+    let needless = Tokenizer::open_with(Source::memory(gguf("llama").bytes()), Some("qwen2"));
     assert_mentions(needless.unwrap_err(), &["--pre-tokenizer", "leave it out"]);
 
     let mut file = ModelFile::open(Source::memory(Tiny::usual().gguf().bytes())).unwrap();
@@ -129,7 +128,7 @@ fn every_end_of_turn_token_ends_the_text() {
 
     let folder = folder(&tokenizer_json("phi3"), json!({"eos_token": {"content": "</s>"}}));
     fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [10, 12]}"#).unwrap();
-    assert_eq!(ends(Tokenizer::open(&folder, None).unwrap()), [2, 3, 4, 10, 12]);
+    assert_eq!(ends(Tokenizer::open(&folder).unwrap()), [2, 3, 4, 10, 12]);
 }
 
 fn with_control(mut gguf: Gguf, token: usize) -> Gguf {
@@ -149,7 +148,7 @@ fn a_users_text_never_becomes_a_control_token_and_comes_back_whole() {
     for (family, _) in section("folders") {
         let mut json = tokenizer_json(family);
         json["added_tokens"][3]["normalized"] = true.into();
-        tokenizers.push(Tokenizer::open(folder(&json, json!({"chat_template": TEMPLATE})).path(), None).unwrap());
+        tokenizers.push(Tokenizer::open(folder(&json, json!({"chat_template": TEMPLATE})).path()).unwrap());
     }
     let fragments = [
         "<",
@@ -185,7 +184,7 @@ fn merging_never_reaches_a_control_token() {
         let mut control = json["added_tokens"][0].clone();
         (control["id"], control["content"]) = (token.into(), "er".into());
         json["added_tokens"].as_array_mut().unwrap().push(control);
-        let from_folder = Tokenizer::open(folder(&json, json!({})).path(), None);
+        let from_folder = Tokenizer::open(folder(&json, json!({})).path());
         for tokenizer in [open(with_control(gguf(name), token as usize)).unwrap(), from_folder.unwrap()] {
             assert_eq!(tokenizer.encode_with_controls("er").unwrap(), [token]);
             assert_eq!(tokenizer.decode(&tokenizer.encode("er").unwrap()), "er");
@@ -218,7 +217,7 @@ fn a_broken_vocabulary_is_named() {
     let refusal = |edit: fn(&mut Json)| {
         let mut json = tokenizer_json("qwen2");
         edit(&mut json);
-        Tokenizer::open(folder(&json, json!({})).path(), None).unwrap_err()
+        Tokenizer::open(folder(&json, json!({})).path()).unwrap_err()
     };
     assert_mentions(refusal(|it| it["model"]["vocab"]["a"] = u32::MAX.into()), &["tokenizer.json", "over the limit"]);
     let unmergeable = |it: &mut Json| it["model"] = json!({"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]});

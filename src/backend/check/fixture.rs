@@ -128,11 +128,10 @@ impl<'a> Fixture<'a> {
                 .saturating_add(weight.id)
                 .saturating_mul(row_bytes)
                 .min(backend.capabilities().max_shard());
-            let shards =
-                cut_rows(weight, 0..weight.rows, grains.get(&weight.id).copied().unwrap_or(1), limit).map(|rows| {
-                    let bytes = &data.weights[&weight.id][rows.start * row_bytes..rows.end * row_bytes];
-                    Ok(Shard::new(rows, it.store(bytes, if weight.rows > 1 { case.misalignment } else { 0 })?))
-                });
+            let shards = cut_rows(weight, 0..weight.rows, grains.of(weight), limit).map(|rows| {
+                let bytes = &data.weights[&weight.id][rows.start * row_bytes..rows.end * row_bytes];
+                Ok(Shard::new(rows, it.store(bytes, if weight.rows > 1 { case.misalignment } else { 0 })?))
+            });
             let shards = shards.collect::<Result<_>>()?;
             it.bindings.weights.insert(weight.id, shards);
         }

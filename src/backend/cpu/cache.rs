@@ -42,7 +42,8 @@ pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut 
             let (quants, scales) = stored.split_at_mut(row.len());
             for ((block, quants), scale) in row.chunks(32).zip(quants.chunks_mut(32)).zip(scales.as_chunks_mut().0) {
                 let peak = block.iter().fold(1e-30, |peak: f32, number| peak.max(number.abs()));
-                *scale = (peak / 127.0).to_le_bytes();
+                // `max` drops NaN, which must reach the logits to be reported.
+                *scale = if block.iter().any(|it| it.is_nan()) { f32::NAN } else { peak / 127.0 }.to_le_bytes();
                 for (quant, number) in quants.iter_mut().zip(block) {
                     *quant = (number * (127.0 / peak)).round_ties_even() as i8 as u8;
                 }

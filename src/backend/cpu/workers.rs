@@ -5,17 +5,18 @@
 
 use std::{
     hint,
-    num::NonZero,
     sync::{
         Arc, LazyLock, OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use rayon::{ThreadPool, ThreadPoolBuilder, Yield};
+use rayon::{ThreadPool, Yield};
+
+use crate::threads;
 
 /// A thread without work offers its core to others after this long.
 const SPINNING: Duration = Duration::from_micros(50);
@@ -40,14 +41,15 @@ impl Workers {
 
     /// One thread for each processor that this process may use, shared by all who ask.
     pub fn shared() -> Arc<Self> {
-        static SHARED: LazyLock<Arc<Workers>> =
-            LazyLock::new(|| Workers::new(thread::available_parallelism().map_or(1, NonZero::get)));
+        static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(|| Workers::new(threads::cores()));
         SHARED.clone()
     }
 
     /// Runs `step` with the threads standing by. Any number of steps may run at once.
     pub fn run<T: Send>(&self, step: impl FnOnce(Team) -> T + Send) -> T {
-        let Some(pool) = self.pool.get_or_init(|| self.start()) else { return step(Team { threads: 1 }) };
+        let Some(pool) = self.pool.get_or_init(|| threads::pool("cpu", self.threads)) else {
+            return step(Team { threads: 1 });
+        };
         pool.install(|| {
             let (leader, running) = (rayon::current_thread_index(), Arc::new(AtomicBool::new(true)));
             let seen = running.clone();
@@ -60,12 +62,6 @@ impl Workers {
             running.store(false, Ordering::Relaxed);
             result
         })
-    }
-
-    fn start(&self) -> Option<ThreadPool> {
-        let builder = ThreadPoolBuilder::new().num_threads(self.threads).thread_name(|i| format!("vkinfer-cpu-{i}"));
-        let pool = (self.threads > 1).then(|| builder.build())?;
-        pool.inspect_err(|error| tracing::warn!("the CPU will compute on one thread: {error}")).ok()
     }
 }
 
@@ -93,8 +89,18 @@ impl Team {
     /// Runs `work` on each of about `count` items. A thread takes the next when it is free, so one
     /// that is slow, or never comes, holds nobody up.
     pub fn each<I>(self, count: usize, items: impl Iterator<Item = I> + Send, work: impl Fn(I) + Sync) {
-        let items = Mutex::new(items.fuse());
-        fan_out(self.threads.min(count), &|| std::iter::from_fn(|| items.lock().next()).for_each(&work));
+        let (items, busy) = (Mutex::new(items.fuse()), AtomicUsize::new(0));
+        fan_out(self.threads.min(count), &|| {
+            busy.fetch_add(1, Ordering::Relaxed);
+            std::iter::from_fn(|| items.lock().next()).for_each(&work);
+            // Rayon would sleep while the others finish their last items, and wake late.
+            if busy.fetch_sub(1, Ordering::Relaxed) > 1 {
+                let start = Instant::now();
+                while busy.load(Ordering::Relaxed) > 0 && start.elapsed() < LOOKING {
+                    hint::spin_loop();
+                }
+            }
+        });
     }
 
     /// Runs a cheap operation on each row of `out`, with its index.

@@ -1,7 +1,10 @@
 //! A logical device: its queues and its allocator. Every other Vulkan object holds one.
 #![allow(unsafe_code)]
 
-use std::{mem::ManuallyDrop, sync::Arc};
+use std::{
+    mem::ManuallyDrop,
+    sync::{Arc, atomic::AtomicUsize},
+};
 
 use ash::{ext, khr, vk};
 use gpu_allocator::{
@@ -29,6 +32,9 @@ pub(super) struct Device {
     /// What messages call it.
     pub name: String,
     pub allocator: ManuallyDrop<Mutex<Allocator>>,
+    /// The bytes of its buffers, for drivers that give no budget.
+    pub held_in_vram: AtomicUsize,
+    pub held_on_host: AtomicUsize,
     /// Whether pipelines keep the driver's statistics.
     pub statistics: bool,
     compute: Mutex<vk::Queue>,
@@ -51,13 +57,14 @@ impl Device {
         let allocator = allocator.map_err(|error| {
             // SAFETY: nothing has been made with the device.
             unsafe { raw.destroy_device(None) };
-            Error::Driver { device: name.clone(), action: "starting".into(), reason: error.to_string() }
+            Error::driver(&name, "starting", error)
         })?;
         // SAFETY: `create` asked for one queue of each of these families.
         let queue = |family| Mutex::new(unsafe { raw.get_device_queue(family, 0) });
         let (compute, transfer) = (queue(physical.compute_family), physical.transfer_family.map(queue));
         let allocator = ManuallyDrop::new(Mutex::new(allocator));
-        Ok(Arc::new(Self { raw, physical, name, allocator, statistics, compute, transfer }))
+        let (held_in_vram, held_on_host) = Default::default();
+        Ok(Arc::new(Self { raw, physical, name, allocator, held_in_vram, held_on_host, statistics, compute, transfer }))
     }
 
     pub fn queue(&self, queue: Queue) -> &Mutex<vk::Queue> {

@@ -61,7 +61,7 @@ impl Instance {
         let raw = unsafe { entry.create_instance(&info.enabled_extension_names(&extensions), None) };
         let raw = raw.map_err(|code| match code {
             vk::Result::ERROR_LAYER_NOT_PRESENT | vk::Result::ERROR_EXTENSION_NOT_PRESENT if validation.is_some() => {
-                Error::InvalidInput("validation needs a current Khronos validation layer; install it".into())
+                Error::invalid_input("validation needs a current Khronos validation layer; install it")
             }
             code => no_gpu(format!("no Vulkan driver started ({code:?}); install your GPU's driver")),
         })?;

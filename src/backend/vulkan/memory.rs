@@ -1,7 +1,10 @@
 //! Buffers: in the device's memory, in host memory of its own, or imported.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use ash::{ext::external_memory_host, vk};
 use gpu_allocator::{
@@ -24,7 +27,15 @@ pub(super) struct DeviceBuffer {
     device: Arc<Device>,
     pub raw: vk::Buffer,
     pub size: usize,
+    place: Place,
     memory: Memory,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Vram,
+    Host,
+    Imported,
 }
 
 enum Memory {
@@ -43,17 +54,16 @@ impl Device {
     /// The Vulkan buffer behind `buffer`, which must be this device's.
     pub fn resolve<'a>(&self, buffer: &'a Buffer) -> Result<&'a DeviceBuffer> {
         let ours = buffer.handle::<DeviceBuffer>().filter(|it| std::ptr::eq(&*it.device, self));
-        ours.ok_or_else(|| Error::InvalidInput(format!("{buffer:?} does not belong to {}", self.name)))
+        ours.ok_or_else(|| Error::invalid_input(format!("{buffer:?} does not belong to {}", self.name)))
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        let (buffer, _) = self.allocate_in(MemoryLocation::GpuOnly, bytes)?;
+        let (buffer, _) = self.allocate_in(Place::Vram, bytes)?;
         Ok(Buffer::on_device(buffer, bytes))
     }
 
     pub fn allocate_host(self: &Arc<Self>, bytes: usize) -> Result<Buffer> {
-        // `CpuToGpu` would prefer mappable VRAM, which is scarce, and slow for the host to read.
-        let (buffer, mapped) = self.allocate_in(MemoryLocation::GpuToCpu, bytes)?;
+        let (buffer, mapped) = self.allocate_in(Place::Host, bytes)?;
         let mapped = mapped.ok_or_else(|| self.failed("mapping memory")(vk::Result::ERROR_MEMORY_MAP_FAILED))?;
         // SAFETY: the buffer owns at least `bytes` of coherent, mapped memory, and this is the only
         // pointer to it that is handed out.
@@ -61,17 +71,15 @@ impl Device {
         Ok(Buffer::on_host(buffer, region))
     }
 
-    fn allocate_in(
-        self: &Arc<Self>,
-        location: MemoryLocation,
-        bytes: usize,
-    ) -> Result<(Arc<DeviceBuffer>, Option<*mut u8>)> {
+    fn allocate_in(self: &Arc<Self>, place: Place, bytes: usize) -> Result<(Arc<DeviceBuffer>, Option<*mut u8>)> {
         let action = format!("allocating {}", Size(bytes));
         if bytes > self.max_buffer() {
             return Err(Error::out_of_device_memory(&self.name, action));
         }
         // Kernels load 16 bytes at a time.
-        let (mut buffer, requirements) = self.create_buffer(bytes.max(1).next_multiple_of(16), false)?;
+        let (mut buffer, requirements) = self.create_buffer(bytes.max(1).next_multiple_of(16), place)?;
+        // `CpuToGpu` would prefer mappable VRAM, which is scarce, and slow for the host to read.
+        let location = if place == Place::Vram { MemoryLocation::GpuOnly } else { MemoryLocation::GpuToCpu };
         let allocation_scheme = match bytes {
             small if small < BLOCK_BYTES / 16 => AllocationScheme::GpuAllocatorManaged,
             _ => AllocationScheme::DedicatedBuffer(buffer.raw),
@@ -79,7 +87,7 @@ impl Device {
         let wanted = AllocationCreateDesc { name: "", requirements, location, linear: true, allocation_scheme };
         let allocation = self.allocator.lock().allocate(&wanted).map_err(|error| match error {
             AllocationError::OutOfMemory => Error::out_of_device_memory(&self.name, &action),
-            error => Error::Driver { device: self.name.clone(), action: action.clone(), reason: error.to_string() },
+            error => Error::driver(&self.name, &action, error),
         })?;
         // SAFETY: the allocation was made for this buffer's requirements, and lives as long as it.
         let bound = unsafe { self.raw.bind_buffer_memory(buffer.raw, allocation.memory(), allocation.offset()) };
@@ -102,7 +110,8 @@ impl Device {
         );
         let driver_refused = |code| refused(format!("the driver answered {code:?}"));
 
-        let (mut buffer, requirements) = self.create_buffer(len, true).map_err(|error| refused(error.to_string()))?;
+        let (mut buffer, requirements) =
+            self.create_buffer(len, Place::Imported).map_err(|error| refused(error.to_string()))?;
         let mut pointer = vk::MemoryHostPointerPropertiesEXT::default();
         let functions = external_memory_host::Device::new(&self.physical.instance.raw, &self.raw);
         // SAFETY: the extension is enabled, and `start` is aligned, live host memory.
@@ -142,7 +151,7 @@ impl Device {
         usable.min_by_key(|(_, it)| !it.property_flags.contains(Flags::HOST_CACHED)).map(|(index, _)| index)
     }
 
-    fn create_buffer(self: &Arc<Self>, size: usize, imported: bool) -> Result<(DeviceBuffer, vk::MemoryRequirements)> {
+    fn create_buffer(self: &Arc<Self>, size: usize, place: Place) -> Result<(DeviceBuffer, vk::MemoryRequirements)> {
         use vk::BufferUsageFlags as Usage;
         let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         let mut info = vk::BufferCreateInfo::default().size(size as u64).usage(usage);
@@ -152,19 +161,25 @@ impl Device {
             info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(families);
         }
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_POINTER);
-        if imported {
+        if place == Place::Imported {
             info = info.push_next(&mut external);
         }
         // SAFETY: the size is above zero and within the limits, and `info` outlives the call.
         let raw = unsafe { self.raw.create_buffer(&info, None) }.map_err(self.failed("creating a buffer"))?;
         // SAFETY: the buffer was just created.
         let requirements = unsafe { self.raw.get_buffer_memory_requirements(raw) };
-        Ok((DeviceBuffer { device: self.clone(), raw, size, memory: Memory::Unbound }, requirements))
+        self.held(place).fetch_add(size, Ordering::Relaxed);
+        Ok((DeviceBuffer { device: self.clone(), raw, size, place, memory: Memory::Unbound }, requirements))
+    }
+
+    fn held(&self, place: Place) -> &AtomicUsize {
+        if place == Place::Vram { &self.held_in_vram } else { &self.held_on_host }
     }
 }
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
+        self.device.held(self.place).fetch_sub(self.size, Ordering::Relaxed);
         // SAFETY: work in flight holds its buffers, so none uses this one.
         unsafe { self.device.raw.destroy_buffer(self.raw, None) };
         match std::mem::replace(&mut self.memory, Memory::Unbound) {

@@ -31,7 +31,10 @@ mod tune;
 mod tuning;
 mod variants;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 pub use instance::Validation;
 #[doc(hidden)]
@@ -204,12 +207,12 @@ impl Backend for VulkanBackend {
         let total = self.info().memory_bytes;
         match self.device.physical.budget() {
             Some(budget) => budget.saturating_sub((total / 32).min(256 * MIB)),
-            None => (total - total / 8).saturating_sub(self.device.allocator.lock().capacity() as usize),
+            None => (total - total / 8).saturating_sub(self.device.held_in_vram.load(Relaxed)),
         }
     }
 
     fn free_host_memory(&self) -> usize {
-        self.device.physical.host_budget()
+        self.device.physical.host_budget(self.device.held_on_host.load(Relaxed))
     }
 
     fn measure_speed(&self) -> Option<f64> {

@@ -130,11 +130,12 @@ impl Physical {
     }
 
     /// What is left of the heap that imports count against. Exceeding it can lose the device.
-    pub fn host_budget(&self) -> usize {
+    pub fn host_budget(&self, held: usize) -> usize {
         let heaps = self.memory.memory_heaps_as_slice().iter().enumerate();
         let on_host = heaps.filter(|(_, heap)| !heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
         let heap = on_host.max_by_key(|(_, heap)| heap.size).map_or(main_heap(&self.memory), |(index, _)| index);
-        let left = self.heap_budget(heap).unwrap_or(self.memory.memory_heaps[heap].size as usize);
+        let left =
+            self.heap_budget(heap).unwrap_or((self.memory.memory_heaps[heap].size as usize).saturating_sub(held));
         left - left / 8
     }
 

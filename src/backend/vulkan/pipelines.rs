@@ -11,14 +11,13 @@ use std::{
 
 use ash::vk;
 use parking_lot::Mutex;
-use rayon::prelude::*;
 
 use super::{
     device::Device,
     disk_cache::CacheFile,
     kernel::{INPUT_SLOTS, Kernel, MATRIX_SLOTS, OUTPUT_SLOTS},
 };
-use crate::{Error, Result};
+use crate::{Error, Result, threads};
 
 /// The least that Vulkan guarantees.
 const PUSH_CONSTANT_BYTES: u32 = 128;
@@ -69,7 +68,7 @@ impl Pipelines {
     /// Compiles, in parallel, those of `kernels` that are new.
     pub fn prepare<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<()> {
         let new: BTreeSet<_> = kernels.filter(|kernel| !self.compiled.lock().contains_key(kernel)).collect();
-        new.into_par_iter().try_for_each(|kernel| self.get(kernel).map(drop))
+        threads::share_out(new, |kernel| self.get(kernel).map(drop)).into_iter().collect()
     }
 
     /// The pipeline lives as long as `self`.
@@ -91,7 +90,7 @@ impl Pipelines {
         let _span = tracing::debug_span!("compile", %kernel).entered();
         let action = format!("compiling {kernel}");
         let (device, failed) = (&self.device.raw, self.device.failed(&action));
-        let code = kernel.spirv().ok_or_else(|| Error::InvalidInput(format!("there is no kernel {kernel}")))?;
+        let code = kernel.spirv().ok_or_else(|| Error::invalid_input(format!("there is no kernel {kernel}")))?;
         let values: Vec<u32> = kernel.constants.values().copied().collect();
         let entry =
             |(index, &id): (u32, _)| vk::SpecializationMapEntry { constant_id: id as u32, offset: 4 * index, size: 4 };

@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeSet, io::Write, mem::discriminant};
 
-use serde::Serialize;
-
 use super::{VulkanBackend, variants::Variant};
 use crate::{
     DType, Error, HostRegion, Result,
@@ -30,7 +28,7 @@ pub struct CheckOptions {
 }
 
 /// The outcome of one check.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Check {
     /// What was computed.

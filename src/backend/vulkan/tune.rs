@@ -2,8 +2,6 @@
 
 use std::{path::Path, time::Instant};
 
-use serde::Serialize;
-
 use super::{
     VulkanBackend,
     self_check::tolerance,
@@ -30,7 +28,7 @@ const MARGIN: f64 = 0.97;
 const DISTINCT: (usize, usize) = (251, 7);
 
 /// The candidates for one shape, as timed on this device.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Trial {
     /// The operation, its sizes and its batch.
@@ -46,7 +44,7 @@ pub struct Trial {
 }
 
 /// One candidate of a [`Trial`].
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Timing {
     /// The kernel and its sizes.
@@ -124,10 +122,9 @@ impl VulkanBackend {
         let seconds = race(&mut programs, &fixture)?;
         let handicapped = |index: usize| Some((index, seconds[index]? * if index == 0 { MARGIN } else { 1.0 }));
         let winner = (0..candidates.len()).filter_map(handicapped).min_by(|a, b| a.1.total_cmp(&b.1));
-        let (winner, _) = winner.ok_or_else(|| Error::Driver {
-            device: self.device.name.clone(),
-            action: format!("tuning {problem}"),
-            reason: "no kernel gave the right result (`vkinfer check` shows more)".into(),
+        let (winner, _) = winner.ok_or_else(|| {
+            let reason = "no kernel gave the right result (`vkinfer check` shows more)";
+            Error::driver(&self.device.name, format!("tuning {problem}"), reason)
         })?;
         let timing = |(variant, seconds): (&Variant, Option<f64>)| Timing {
             variant: variant.to_string(),

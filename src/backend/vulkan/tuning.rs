@@ -24,8 +24,7 @@ struct Findings {
 
 impl Tuning {
     pub fn load(file: Option<CacheFile>) -> Self {
-        let saved = file.as_ref().and_then(CacheFile::load).and_then(|json| serde_json::from_slice(&json).ok());
-        Self { findings: RwLock::new(saved.unwrap_or_default()), file }
+        Self { findings: RwLock::new(saved(file.as_ref()).unwrap_or_default()), file }
     }
 
     /// The winner, if there is one and it is still a candidate, or else the default.
@@ -48,6 +47,10 @@ impl Tuning {
 
     fn change(&self, change: impl FnOnce(&mut Findings)) -> Result<()> {
         let mut findings = self.findings.write();
+        // Another process may have stored some since.
+        if let Some(newer) = saved(self.file.as_ref()) {
+            *findings = newer;
+        }
         change(&mut findings);
         let json =
             serde_json::to_vec_pretty(&*findings).map_err(|error| Error::io("the tuning cache", error.into()))?;
@@ -57,4 +60,8 @@ impl Tuning {
     pub fn path(&self) -> Option<&Path> {
         self.file.as_ref().map(|file| file.path.as_path())
     }
+}
+
+fn saved(file: Option<&CacheFile>) -> Option<Findings> {
+    serde_json::from_slice(&file?.load()?).ok()
 }

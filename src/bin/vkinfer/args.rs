@@ -10,7 +10,8 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, builder::PossibleValuesParser};
 use vkinfer::{
-    Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Size, Source, SplitMode, Tokenizer,
+    DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Size, Source, SplitMode,
+    Tokenizer,
     backend::{
         CacheType,
         vulkan::{self, VulkanBackend, VulkanOptions},
@@ -38,6 +39,18 @@ impl DeviceArgs {
         options.devices = self.device.clone();
         options
     }
+}
+
+#[derive(clap::Args)]
+pub struct FormatArgs {
+    /// Of the weight formats only these, such as Q4_K,Q8_0 [default: all]
+    #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
+    pub dtypes: Option<Vec<DType>>,
+}
+
+fn dtype(name: &str) -> Result<DType, String> {
+    let found = DType::ALL.iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name.trim()));
+    found.copied().ok_or_else(|| format!("choose from {:?}", DType::ALL))
 }
 
 #[derive(clap::Args, Clone)]
@@ -142,7 +155,7 @@ pub struct ModelArgs {
     #[arg(long, value_delimiter = ',', value_name = "SHARES", value_parser = share, help_heading = "Placement")]
     pub tensor_split: Option<Vec<f32>>,
     /// Layers whose weights go to VRAM; the others stay in RAM [default: as many as fit]
-    #[arg(long, alias = "gpu-layers", value_name = "N", help_heading = "Placement")]
+    #[arg(long, visible_alias = "gpu-layers", value_name = "N", help_heading = "Placement")]
     n_gpu_layers: Option<usize>,
     /// Positions in the KV cache [default: as many as fit]
     #[arg(short, long, value_name = "N", help_heading = "Placement")]
@@ -155,7 +168,7 @@ pub struct ModelArgs {
     cache_type: CacheName,
     /// The most to use on each device, such as 6G,20G; one size applies to all
     #[arg(long, value_delimiter = ',', value_name = "SIZES", help_heading = "Placement")]
-    vram_budget: Vec<Size>,
+    pub vram_budget: Vec<Size>,
     /// The most RAM for weights [default: what is free]
     #[arg(long, value_name = "SIZE", help_heading = "Placement")]
     host_budget: Option<Size>,

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use vkinfer::{
     Error, Model, ModelFile, Sampler, Sampling, Session, Size,
@@ -11,6 +11,7 @@ use vkinfer::{
 
 use crate::{
     args::{self, Gpus, ModelArgs},
+    input,
     terminal::{self, out, row},
 };
 
@@ -23,7 +24,7 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
     n_gen: u32,
     /// Tokens already in the context before each
-    #[arg(short = 'd', long, alias = "n-depth", value_name = "N", default_value_t = 0)]
+    #[arg(short = 'd', long, visible_alias = "n-depth", value_name = "N", default_value_t = 0)]
     depth: u32,
     /// Take the tokens from this text, and not at random: which experts are used depends on them
     #[arg(short, long, value_name = "FILE")]
@@ -127,8 +128,7 @@ fn tokens(args: &Args, model: &ModelFile) -> Result<Vec<u32>> {
         let (mut random, vocabulary) = (fastrand::Rng::with_seed(1), model.info().vocabulary as u32);
         return Ok((0..needed).map(|_| random.u32(..vocabulary)).collect());
     };
-    let text = std::fs::read_to_string(path).map_err(|error| anyhow!("--file {}: {error}", path.display()))?;
-    let tokens = model.tokenizer()?.encode(text.trim_start_matches('\u{feff}'))?;
+    let tokens = model.tokenizer()?.encode(&input::read_text(path, &args.model.name)?)?;
     let (path, found) = (path.display(), tokens.len());
     ensure!(found >= needed, "--file {path} has {found} tokens and the runs take {needed}; lower -p, -n or -r");
     Ok(tokens)

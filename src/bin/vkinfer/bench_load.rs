@@ -127,9 +127,13 @@ fn all_cases(model: &ModelArgs, files: &Files) -> Result<(Vec<(Case, ModelArgs)>
             model.devices.device =
                 Some(Vec::from_iter(gpus[..count].iter().map(|gpu| gpu.info().index.to_string())).join(","));
             model.tensor_split.get_or_insert(vec![1.0; count]);
+            if model.vram_budget.len() == gpus.len() {
+                model.vram_budget.truncate(count);
+            }
             for mode in [LoadMode::Auto, LoadMode::Mmap, LoadMode::Stream, LoadMode::Direct] {
-                let sharing =
-                    [true, false].into_iter().filter(|&shared| if shared { !model.no_shared_host } else { count > 0 });
+                // The CPU has no staging.
+                let wanted = |&shared: &bool| if count == 0 { shared } else { !(shared && model.no_shared_host) };
+                let sharing = [true, false].into_iter().filter(wanted);
                 cases.extend(sharing.map(|shared_host| (Case { mode, shared_host, cache }, model.clone())));
             }
         }

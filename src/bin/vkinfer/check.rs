@@ -4,13 +4,12 @@ use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
 use vkinfer::{
-    DType, Size,
+    Size,
     backend::vulkan::{self, Check, CheckOptions, Validation},
 };
 
 use crate::{
-    args::DeviceArgs,
-    kernels::dtype,
+    args::{DeviceArgs, FormatArgs},
     terminal::{self, out},
 };
 
@@ -19,9 +18,8 @@ pub struct Args {
     /// Only the cases whose name contains this, such as Q4_K or attention
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
-    /// Of the weight formats only these, such as Q4_K,Q8_0 [default: all]
-    #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
-    dtypes: Option<Vec<DType>>,
+    #[command(flatten)]
+    formats: FormatArgs,
     /// Run most formats in only two kernels
     #[arg(long)]
     quick: bool,
@@ -41,7 +39,7 @@ pub fn main(args: Args) -> Result<()> {
     let gpus = vulkan::open(&options)?;
     out!("vkinfer {} on {OS} {ARCH}", env!("CARGO_PKG_VERSION"))?;
     let mut wanted = CheckOptions::default();
-    (wanted.filter, wanted.dtypes, wanted.quick) = (args.filter.clone(), args.dtypes, args.quick);
+    (wanted.filter, wanted.dtypes, wanted.quick) = (args.filter.clone(), args.formats.dtypes, args.quick);
     let (mut passed, mut failed) = (0, 0);
     for gpu in gpus {
         let info = gpu.info();

@@ -19,7 +19,7 @@ pub fn claim_stdin(model: &ModelName, what: &str, remedy: &str) -> Result<()> {
 /// The text of `-f`, where `-` is standard input. As in llama.cpp, a last newline is left out.
 pub fn read_text(path: &Path, model: &ModelName) -> Result<String> {
     let text = if path == Path::new("-") {
-        claim_stdin(model, "the text", "give the text with --prompt or -f FILE")?;
+        claim_stdin(model, "the text", "give one of them as a file")?;
         read_stdin()?
     } else {
         fs::read_to_string(path).map_err(|error| unreadable(&format!("-f {}", path.display()), error))?

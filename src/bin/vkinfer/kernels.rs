@@ -11,7 +11,7 @@ use vkinfer::{
 };
 
 use crate::{
-    args::DeviceArgs,
+    args::{DeviceArgs, FormatArgs},
     terminal::{self, out, row},
 };
 
@@ -24,9 +24,8 @@ pub struct Args {
     /// Only the kernels whose name contains this
     #[arg(long, value_name = "TEXT", default_value = "")]
     filter: String,
-    /// Only these weight formats, such as Q4_K,Q8_0 [default: all]
-    #[arg(long = "type", value_delimiter = ',', value_name = "TYPES", value_parser = dtype)]
-    dtypes: Option<Vec<DType>>,
+    #[command(flatten)]
+    formats: FormatArgs,
     /// Also the variants that only `tune` would choose
     #[arg(long)]
     all: bool,
@@ -46,17 +45,12 @@ struct Report {
     kernels: Vec<KernelStatistics>,
 }
 
-pub fn dtype(name: &str) -> Result<DType, String> {
-    let found = DType::ALL.iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name.trim()));
-    found.copied().ok_or_else(|| format!("choose from {:?}", DType::ALL))
-}
-
 pub fn main(args: Args) -> Result<()> {
     let mut options = args.devices.options();
     options.statistics = true;
     let mut reports = Vec::new();
     for gpu in vulkan::open(&options)? {
-        let mut kernels = gpu.kernel_statistics(args.dtypes.as_deref().unwrap_or(DType::ALL), args.all)?;
+        let mut kernels = gpu.kernel_statistics(args.formats.dtypes.as_deref().unwrap_or(DType::ALL), args.all)?;
         kernels.retain(|it| it.kernel.contains(&args.filter));
         kernels.iter_mut().filter(|_| !args.assembly).for_each(|it| it.assembly.clear());
         reports.push(Report { device: gpu.capabilities().name.clone(), kernels });

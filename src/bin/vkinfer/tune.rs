@@ -15,6 +15,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[command(mut_arg("pre_tokenizer", |flag| flag.hide(true)))]
 pub struct Args {
     #[command(flatten)]
     model: ModelName,

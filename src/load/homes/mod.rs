@@ -1,16 +1,18 @@
 //! Finds memory for every weight, and lists the bytes that must be moved there.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod ladder;
+
+use std::collections::BTreeMap;
 
 use super::{
     delivery::{Comb, Delivery, Target},
     pinning::Pinning,
-    route::{Routes, brief},
-    windows::{self, Imported, Span},
+    route::Routes,
+    windows::Span,
 };
 use crate::{
     Error, HostRegion, PinMode, Result, Size,
-    backend::{Buffer, Shard, region_alignment},
+    backend::{Buffer, Shard},
     graph::Weight,
     plan::{Packing, Placement, Rung, Share},
 };
@@ -146,92 +148,5 @@ impl Finder<'_, '_> {
             }
             other => other,
         }
-    }
-
-    /// Takes the outcome of importing `weights`, which it clears unless they must try the `next` rung.
-    /// Returns whether any of the import is in use.
-    fn accept(
-        &mut self,
-        device: usize,
-        weights: &mut Vec<Weight>,
-        outcome: Result<Option<Imported>>,
-        next: Rung,
-    ) -> Result<bool> {
-        let imported = match outcome {
-            Ok(Some(imported)) => imported,
-            Ok(None) => return self.leave_unpinned(device, &std::mem::take(weights)).map(|()| false),
-            Err(error @ Error::DeviceLost { .. }) => return Err(error),
-            Err(error) => {
-                self.routes.demote(device, next, brief(&error));
-                return Ok(false);
-            }
-        };
-        weights.clear();
-        imported.refusal.into_iter().for_each(|error| self.pinning.fall_short(error));
-        for (weight, shard) in imported.shards {
-            self.weights[device].entry(weight.id).or_default().push(shard);
-        }
-        let backend = self.shares[device].backend();
-        let anywhere =
-            |bytes| backend.allocate_host(bytes).or_else(|_| HostRegion::allocate(bytes, 1).map(Buffer::unpinned));
-        self.allocate(device, imported.left_over, anywhere).map(|()| true)
-    }
-
-    fn import_in_place(&mut self, device: usize, weights: &mut Vec<Weight>) -> Result<()> {
-        let share = &self.shares[device];
-        let alignment = share.backend().capabilities().import_alignment.unwrap_or(1);
-        let chunk = share.backend().capabilities().max_buffer / alignment * alignment;
-        let outcome = self.pinning.unless_costly(share, || {
-            let combed = weights.iter().filter(|&&weight| in_source(share, weight).is_none());
-            let mut all = Imported { left_over: whole(share, combed), ..Imported::default() };
-            for (part, reader) in self.routes.readers.iter().enumerate() {
-                let Some(view) = &reader.view else { continue };
-                let spans = weights.iter().filter_map(|&weight| in_source(share, weight)).flatten();
-                let spans = Vec::from_iter(spans.filter(|it| it.0 == part).map(|it| it.1));
-                let imported = windows::import(share.backend(), view, &spans, alignment, chunk)?;
-                all.shards.extend(imported.shards);
-                all.left_over.extend(imported.left_over);
-                all.refusal = all.refusal.or(imported.refusal);
-            }
-            Ok(all)
-        });
-        self.accept(device, weights, outcome, Rung::Shared).map(drop)
-    }
-
-    /// Lays what the devices on this rung are `waiting` to pin out in one region, each weight once, with
-    /// no row across two chunks.
-    fn share_one_region(&mut self, waiting: &mut [Vec<Weight>]) -> Result<()> {
-        let shares = self.shares;
-        let sharing = |&device: &usize| self.routes.rung(device) == Rung::Shared && !waiting[device].is_empty();
-        let devices = Vec::from_iter((0..shares.len()).filter(sharing));
-        let backends = || devices.iter().map(|&device| shares[device].backend());
-        let Some(smallest) = backends().map(|it| it.capabilities().max_buffer).min() else { return Ok(()) };
-        let alignment = region_alignment(backends());
-        let (chunk, mut seen) = (smallest / alignment * alignment, BTreeSet::new());
-        let spans = devices.iter().flat_map(|&device| whole(&shares[device], &waiting[device]));
-        let spans = Vec::from_iter(spans.filter(|span| seen.insert(span.weight)));
-        let mut spans = Vec::from_iter(spans.iter().flat_map(|span| span.cut(chunk)));
-        let packing = Packing::new(spans.iter().map(|span| span.bytes().len()), chunk);
-        for (span, (index, bytes)) in spans.iter_mut().zip(packing.items) {
-            span.offset = index * chunk + bytes.start;
-        }
-        let region = HostRegion::allocate(spans.last().map_or(0, |span| span.bytes().end), alignment)?;
-
-        // Pages that no device imports are never written, and so take no RAM.
-        let mut readers = BTreeMap::new();
-        for &device in &devices {
-            let ours = Vec::from_iter(spans.iter().filter(|span| waiting[device].contains(&span.weight)).cloned());
-            let import = || windows::import(shares[device].backend(), &region, &ours, alignment, chunk);
-            let outcome = self.pinning.unless_costly(&shares[device], import);
-            if self.accept(device, &mut waiting[device], outcome, Rung::Staged)? {
-                readers.extend(ours.iter().map(|span| (span.weight, device)));
-            }
-        }
-        for span in &spans {
-            if let Some(&device) = readers.get(&span.weight) {
-                self.deliver(device, span, &Buffer::unpinned(region.slice(span.offset, span.bytes().len())?))?;
-            }
-        }
-        Ok(())
     }
 }

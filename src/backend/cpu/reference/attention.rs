@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use half::{f16, slice::HalfFloatSliceExt};
-use rayon::prelude::*;
 
 use super::ops::dot;
 use crate::{
@@ -13,6 +12,7 @@ use crate::{
         cpu::cache::{first_seen, store},
     },
     graph::Heads,
+    threads,
 };
 
 pub(super) fn attend(
@@ -27,7 +27,7 @@ pub(super) fn attend(
     let keys = append(&cache.keys, cache_type, width, ring, start..position, k)?;
     let values = append(&cache.values, cache_type, width, ring, start..position, v)?;
     let mut out = vec![0.0; q.len()];
-    out.par_chunks_mut(heads.size).zip(q.par_chunks(heads.size)).enumerate().for_each(|(index, (out, query))| {
+    threads::share_out(out.chunks_mut(heads.size).zip(q.chunks(heads.size)).enumerate(), |(index, (out, query))| {
         let (token, head) = (index / heads.queries, index % heads.queries);
         let column = head / (heads.queries / heads.keys) * heads.size;
         let skipped = first_seen(heads, position + token) - start;

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::{
     backend::cpu::matrix::Matrix,
     graph::{Activation, Experts, Norm, Pairing},
+    threads,
 };
 
 /// Sixteen running sums, which the compiler keeps in vector registers.
@@ -35,18 +34,17 @@ pub(super) fn rms_norm(x: &[f32], gain: &[f32], Norm { epsilon, plus_one, .. }: 
 }
 
 pub(super) fn matmul(x: &[f32], matrix: &Matrix, rows: Range<usize>) -> Vec<f32> {
+    const ROWS_A_SHARE: usize = 64;
     let columns = matrix.weight.columns;
     let tokens = x.len() / columns;
     let mut by_row = vec![0.0; rows.len() * tokens];
-    by_row.par_chunks_mut(tokens).enumerate().with_min_len(16).for_each_init(
-        || vec![0.0; columns],
-        |weights, (row, sums)| {
-            matrix.decode(rows.start + row, weights);
-            for (sum, input) in sums.iter_mut().zip(x.chunks(columns)) {
-                *sum = dot(weights, input);
-            }
-        },
-    );
+    threads::share_out(rows.step_by(ROWS_A_SHARE).zip(by_row.chunks_mut(ROWS_A_SHARE * tokens)), |(first, sums)| {
+        let mut weights = vec![0.0; columns];
+        for (row, sums) in (first..).zip(sums.chunks_mut(tokens)) {
+            matrix.decode(row, &mut weights);
+            sums.iter_mut().zip(x.chunks(columns)).for_each(|(sum, input)| *sum = dot(&weights, input));
+        }
+    });
     (0..tokens).flat_map(|token| by_row[token..].iter().step_by(tokens).copied()).collect()
 }
 
