@@ -15,7 +15,7 @@ use super::{
     device::Queue,
     kernel::Dispatch,
     pipelines::Pipelines,
-    profile::Timestamps,
+    profile::{Profiler, Timestamps},
     schedule::{Command, Pace, Segment, Slot, schedule},
 };
 use crate::{
@@ -29,23 +29,50 @@ pub(super) struct Recording {
     commands: Commands,
     timestamps: Option<Timestamps>,
     _descriptors: Descriptors,
-    _resources: Vec<Command>,
+    /// Keeps the buffers alive.
+    list: Vec<Command>,
     costs: Vec<f64>,
-    pace: Arc<Pace>,
+    /// The budget for which dispatches were cut, if any was.
+    cut_for: Option<f64>,
+    studio: Studio,
     submitted: Instant,
     last_run: Duration,
     /// How long before and after its expected end the host polls for a run.
     polling: Duration,
 }
 
+/// What a recording needs of its device.
+#[derive(Clone)]
+pub(super) struct Studio {
+    pipelines: Arc<Pipelines>,
+    profiler: Profiler,
+    pace: Arc<Pace>,
+}
+
+impl Studio {
+    pub fn new(backend: &VulkanBackend, list: &[Command]) -> Self {
+        // Reading across the bus is many times slower than anything that the device's pace was learnt from.
+        let mut weights =
+            list.iter().filter_map(Command::as_dispatch).filter(|it| it.cost > 0.0).flat_map(|it| &it.matrices);
+        let crosses_bus = !backend.capabilities.unified_memory && weights.any(|matrix| matrix.host().is_ok());
+        let pace = if crosses_bus { Arc::default() } else { backend.pace.clone() };
+        Self { pipelines: backend.pipelines.clone(), profiler: backend.profiler.clone(), pace }
+    }
+}
+
 impl Recording {
     pub fn new(backend: &VulkanBackend, list: Vec<Command>) -> Result<Self> {
-        let segments = schedule(&list, backend.pace.budget());
-        Self::from_segments(backend, list, &segments)
+        Self::at_current_pace(Studio::new(backend, &list), list)
     }
 
-    pub fn from_segments(backend: &VulkanBackend, list: Vec<Command>, segments: &[Segment]) -> Result<Self> {
-        let pipelines = &backend.pipelines;
+    fn at_current_pace(studio: Studio, list: Vec<Command>) -> Result<Self> {
+        let budget = studio.pace.budget();
+        let (segments, is_cut) = (schedule(&list, budget), list.iter().any(|command| command.cuts(budget) > 1));
+        Ok(Self { cut_for: is_cut.then_some(budget), ..Self::from_segments(studio, list, &segments)? })
+    }
+
+    pub fn from_segments(studio: Studio, list: Vec<Command>, segments: &[Segment]) -> Result<Self> {
+        let pipelines = &studio.pipelines;
         let dispatches = || list.iter().filter_map(Command::as_dispatch);
         pipelines.prepare(dispatches().map(|dispatch| &dispatch.kernel))?;
         let mut descriptors = Descriptors::new(pipelines, dispatches().count())?;
@@ -53,7 +80,7 @@ impl Recording {
         let sets = sets.collect::<Result<Vec<_>>>()?;
         let slots = || segments.iter().flat_map(|segment| &segment.slots);
         let timestamps =
-            backend.profiler.timestamps(&pipelines.device, slots().map(|slot| (&list[slot.command], slot)))?;
+            studio.profiler.timestamps(&pipelines.device, slots().map(|slot| (&list[slot.command], slot)))?;
 
         let mut commands = Commands::new(&pipelines.device, Queue::Compute)?;
         let mut recorded = 0;
@@ -84,20 +111,26 @@ impl Recording {
             commands,
             timestamps,
             _descriptors: descriptors,
-            _resources: list,
+            list,
             costs: segments.iter().map(|segment| segment.cost).collect(),
-            pace: backend.pace.clone(),
+            cut_for: None,
             submitted: Instant::now(),
             last_run: Duration::ZERO,
             polling: pipelines.device.physical.hardware.polling(),
+            studio,
         })
     }
 
     /// Segments go together while they fit the budget, which grows as the device proves fast.
     pub fn submit(&mut self) -> Result<()> {
         self.wait()?;
+        let budget = self.studio.pace.budget();
+        // Each cut leaves part of the device idle, so they go once it has proved faster.
+        if self.cut_for.is_some_and(|old| budget >= 4.0 * old) {
+            *self = Self::at_current_pace(self.studio.clone(), self.list.clone())?;
+        }
         self.submitted = Instant::now();
-        let (costs, budget) = (&self.costs, self.pace.budget());
+        let costs = &self.costs;
         self.commands.submit(|start| {
             let mut left = budget;
             let fitting = costs[start..].iter().take_while(|&cost| {
@@ -114,9 +147,17 @@ impl Recording {
         let Some(ended_just_now) = self.commands.wait_polling(span)? else { return Ok(()) };
         if ended_just_now {
             self.last_run = self.submitted.elapsed();
-            self.pace.observe(self.costs.iter().sum(), self.pace.time_alone(self.submitted));
+            let pace = &self.studio.pace;
+            pace.observe(self.costs.iter().sum(), pace.time_alone(self.submitted));
         }
         self.timestamps.iter().try_for_each(Timestamps::collect)
+    }
+}
+
+#[cfg(test)]
+impl Recording {
+    pub fn segments(&self) -> usize {
+        self.costs.len()
     }
 }
 

@@ -30,6 +30,12 @@ impl Command {
             Self::Copy(_) => None,
         }
     }
+
+    /// The parts that it must run in, where a submission may cost `budget`.
+    pub fn cuts(&self, budget: f64) -> usize {
+        let cost = self.as_dispatch().map_or(0.0, |dispatch| dispatch.cost);
+        (cost / (budget * DISPATCH.div_duration_f64(SUBMISSION))).ceil().max(1.0) as usize
+    }
 }
 
 /// A command, or some of a dispatch's workgroups.
@@ -78,11 +84,11 @@ impl Pace {
         last_end.duration_since(start)
     }
 
-    /// A run counts if it was long, or was allowed to be: a short one shows mostly overhead. The pace
-    /// drops at once and rises by steps, since kernels differ in their efficiency.
+    /// A run of known cost counts if it was long, or was allowed to be: a short one shows mostly overhead.
+    /// The pace drops at once and rises by steps, since kernels differ in their efficiency.
     pub fn observe(&self, cost: f64, elapsed: Duration) {
         let mut pace = self.rate.lock();
-        if elapsed > SUBMISSION || cost > *pace * SUBMISSION.as_secs_f64() {
+        if cost > 0.0 && elapsed > SUBMISSION || cost > *pace * SUBMISSION.as_secs_f64() {
             *pace = (cost / elapsed.as_secs_f64()).max(1e9).min(*pace * 4.0);
         }
     }
@@ -98,8 +104,7 @@ pub(super) fn schedule(commands: &[Command], budget: f64) -> Vec<Segment> {
             Command::Copy(_) => (1, 0.0),
             Command::Dispatch(dispatch) => (dispatch.groups, dispatch.cost),
         };
-        let cuts = (cost / (budget * DISPATCH.div_duration_f64(SUBMISSION))).ceil().max(1.0) as usize;
-        let run = groups.div_ceil(cuts).clamp(1, MAX_GROUPS);
+        let run = groups.div_ceil(command.cuts(budget)).clamp(1, MAX_GROUPS);
         for first in (0..groups).step_by(run) {
             let part = first..groups.min(first + run);
             let cost = cost * part.len() as f64 / groups as f64;
@@ -176,6 +181,7 @@ mod tests {
     fn the_budget_follows_measured_time() {
         let pace = Pace::default();
         pace.observe(1e6, Duration::from_millis(1));
+        pace.observe(0.0, Duration::from_secs(1));
         assert_eq!(pace.budget(), 1e10);
         pace.observe(2e10, Duration::from_secs(2));
         assert_eq!(pace.budget(), 1e9);

@@ -47,7 +47,8 @@ fn validation_reports_a_planted_hazard() {
     };
     let commands = vec![double(&a, &b), double(&b, &c)];
     let run = |segments: &[_]| {
-        let mut recording = Recording::from_segments(&gpu, commands.clone(), segments).unwrap();
+        let mut recording =
+            Recording::from_segments(super::program::Studio::new(&gpu, &commands), commands.clone(), segments).unwrap();
         recording.submit().and_then(|()| recording.wait()).unwrap();
     };
     let mut segments = schedule(&commands, 1.0);
@@ -60,6 +61,29 @@ fn validation_reports_a_planted_hazard() {
 }
 
 #[test]
+fn cuts_go_once_the_device_proves_fast_unless_the_weights_cross_the_bus() {
+    let (gpu, validation) = open_validated(None);
+    let [from, to, in_vram] = [(); 3].map(|()| gpu.allocate(1024).unwrap());
+    let record = |matrix: Buffer| {
+        let copy = Dispatch::new(
+            Kernel::new("pointwise", 64),
+            4,
+            parameters![256u32, 1f32],
+            vec![from.clone()],
+            vec![to.clone()],
+        );
+        Recording::new(&gpu, vec![Command::Dispatch(Dispatch { cost: 1.6e11, matrices: vec![matrix], ..copy })])
+            .unwrap()
+    };
+    let mut recordings = [record(in_vram), record(gpu.allocate_host(1024).unwrap())];
+    assert_eq!(recordings.each_ref().map(Recording::segments), [4, 4]);
+    gpu.pace.observe(1e12, std::time::Duration::from_millis(1));
+    recordings.iter_mut().for_each(|it| it.submit().and_then(|()| it.wait()).unwrap());
+    assert_eq!(recordings.each_ref().map(Recording::segments), [1, 4]);
+    assert_silent(&validation);
+}
+
+#[test]
 fn kernels_are_right_without_subgroups_and_with_every_dispatch_cut() {
     let validation = Validation::default();
     let options = VulkanOptions { validation: Some(validation.clone()), cache_folder: None, ..Default::default() };
@@ -67,9 +91,10 @@ fn kernels_are_right_without_subgroups_and_with_every_dispatch_cut() {
     let smallest =
         Hardware { subgroup: None, max_workgroup: 128, shared_bytes: 16384, matrices: None, ..physical.hardware };
     physical.hardware = Hardware { class: Class::Other, ..smallest };
-    let gpu = VulkanBackend { pace: Arc::new(Pace::crawling()), ..VulkanBackend::open(physical, &options).unwrap() };
+    let mut gpu = VulkanBackend::open(physical, &options).unwrap();
     let mut count = 0;
     for filter in ["mixed formats", "byte cache", "norm ", "RowNorms", "4/1x128"] {
+        gpu.pace = Arc::new(Pace::crawling());
         gpu.check(&CheckOptions { filter: filter.into(), ..Default::default() }, |check| {
             count += usize::from(check.passed || panic!("{check:?}"))
         })
@@ -89,7 +114,9 @@ fn a_tuned_winner_is_used_by_the_next_run_unless_the_file_is_damaged() {
     let candidates = gpu.device.physical.hardware.candidates(problem(4));
     let (trial, winner) = gpu.trial(problem(4)).unwrap();
     assert!(trial.candidates.iter().all(|it| it.seconds.is_some()) && candidates[trial.winner] == winner);
+    let bystander = reopen().0;
     gpu.tuning.record(problem(4), candidates[1]).unwrap();
+    bystander.tuning.remember("anything", 1.0).unwrap();
     let path = gpu.tuning_file().unwrap().to_owned();
     drop(gpu);
     assert_silent(&validation);
