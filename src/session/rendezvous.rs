@@ -41,7 +41,8 @@ impl Rendezvous {
             return Ok(());
         }
         let (start, incomplete) = (Instant::now(), || self.arrivals.load(Ordering::Acquire) < all);
-        while threads::may_spin(self.guests) && incomplete() && start.elapsed() < SPIN {
+        // Whoever waits here has an idle device, which needs no core even if it is a software one.
+        while self.guests <= threads::cores() && incomplete() && start.elapsed() < SPIN {
             std::thread::yield_now();
         }
         let mut called_off = self.called_off.lock();
