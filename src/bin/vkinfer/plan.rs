@@ -26,7 +26,8 @@ pub fn main(args: Args) -> Result<()> {
     let info = file.info();
     out!("{}, {} layers, {} of weights", info.architecture, info.layers, Size(info.weight_bytes))?;
     out!("context {} of {}, batch {}, load mode {}", plan.context, plan.trained_context, plan.batch, plan.mode)?;
-    out!("split by {}, with {} exchanges a token: {}\n", plan.split_mode, plan.exchanges, plan.split_reason)?;
+    let exchanges = format!("{} exchange{}", plan.exchanges, if plan.exchanges == 1 { "" } else { "s" });
+    out!("split by {}, with {exchanges} a token: {}\n", plan.split_mode, plan.split_reason)?;
     let rows = plan.devices.iter().map(|it| {
         let sizes = [
             it.weight_bytes,
