@@ -82,8 +82,8 @@ fn their_work_and_memory_are_bounded() {
     ];
     for (source, expected) in cases {
         // On a busy machine the limit on time can come first.
-        let errors = (0..5).map(|_| with_template("llama", &source).encode_chat(&[]).unwrap_err().to_string());
-        let error = errors.into_iter().find(|error| !error.contains("seconds"));
+        let mut errors = (0..5).map(|_| with_template("llama", &source).encode_chat(&[]).unwrap_err().to_string());
+        let error = errors.find(|error| error.contains(expected) || !error.contains("seconds"));
         assert_mentions(error.expect("it always ran out of time"), &["chat template", expected]);
     }
 }
