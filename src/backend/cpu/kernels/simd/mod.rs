@@ -18,6 +18,7 @@ use crate::quant::word_at;
 pub(super) enum Quants {
     Signed,
     /// Unsigned, of this many bits, and at most 7.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX2 gains from narrow quants"))]
     Bits(usize),
 }
 
