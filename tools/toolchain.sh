@@ -80,7 +80,7 @@ use_shaderc() {
 build_bundled_shaderc() {
     { has cmake && has python3 && has git && has c++ && has ninja; } || from_distribution \
         "cmake python3 git g++ ninja-build" "cmake python3 git gcc-c++ ninja-build" "cmake python git gcc ninja"
-    say "building the bundled shaderc into $SHADERC_LIB_DIR; this takes about 25 processor-minutes, once"
+    say "building the bundled shaderc into $SHADERC_LIB_DIR; this takes 25 to 40 processor-minutes, once"
     local build=$cache/bundled-shaderc-build
     mkdir -p "$SHADERC_LIB_DIR" "$build"
     # A crate of its own, since cargo cannot build one build dependency of ours alone.
