@@ -59,12 +59,19 @@ fn modules() -> Result<Vec<Module>> {
     for kernel in stems(Path::new(SHADERS), "comp")? {
         let formats: Vec<_> = match kernel.as_str() {
             "matmul_integer" => formats.iter().filter(|format| is_quantised(format)).map(Some).collect(),
-            "embed" | "matvec" | "matmul" | "matmul_cooperative" => formats.iter().map(Some).collect(),
+            "matmul_cooperative_integer" => {
+                let suits = |format: &&String| is_quantised(format) && !shader_tables::has_fine_scales(format);
+                formats.iter().filter(suits).map(Some).collect()
+            }
+            "embed" | "matvec" | "matmul" | "matmul_cooperative" | "matmul_cooperative_half" => {
+                formats.iter().map(Some).collect()
+            }
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "finish_heads" | "rms_norm" | "to_halves" => &[false, true],
-            "matmul_cooperative" | "attention_cooperative" => &[true],
+            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "to_bytes" => &[false, true],
+            "to_halves" => &[true],
+            name if name.contains("cooperative") => &[true],
             _ => &[false],
         };
         for format in formats {
@@ -115,6 +122,7 @@ fn compile(compiler: &Compiler, module: &Module) -> Result<Vec<u8>> {
     options.add_macro_definition("SUBGROUPS", flag(module.subgroups));
     if let Some(format) = &module.format {
         options.add_macro_definition("QUANTISED", flag(is_quantised(format)));
+        options.add_macro_definition("FINE_SCALES", flag(shader_tables::has_fine_scales(format)));
         if let Some((length, word)) = shader_tables::table(format) {
             let quad = |at| format!("uvec4({})", [0, 1, 2, 3].map(|i| format!("{}u", word(at + i))).join(","));
             options.add_macro_definition("TABLE", Some(&Vec::from_iter((0..length).step_by(4).map(quad)).join(",")));

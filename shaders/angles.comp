@@ -12,7 +12,7 @@ void main() {
     const uint token = THREAD_INDEX / p.pairs, pair = THREAD_INDEX % p.pairs;
     if (token >= p.tokens) return;
     float frequency = turns_per_position[pair];
-    if (VECTOR_FORMAT != NO_VECTOR) frequency /= vector_quad(pair / 4)[pair % 4];
+    if (VECTOR_FORMAT != NO_VECTOR) frequency /= vector_entry(0, pair);
     // Vulkan promises an accurate sine only from -pi to pi, so whole turns are taken out first.
     const float turns = float(step_.position + token) * frequency;
     const float angle = (turns - roundEven(turns)) * 6.283185307179586;

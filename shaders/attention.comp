@@ -24,6 +24,15 @@ uint own_eight(uint i) {
     return owns(i) ? lane() + i * LANES : 0;
 }
 
+#include "include/new_heads.glsl"
+
+const bool NEW_HEADS = VECTOR_FORMAT != NO_VECTOR;
+
+// Whether a query takes this key from the cache.
+bool sees(uint position, uint key) {
+    return (NEW_HEADS ? key < position : key <= position) && key >= first_seen(position);
+}
+
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
 void attend(uint key_head, uint first_query, uint first_key, uint last) {
     float scores[QUERIES][DEPTH];
@@ -75,14 +84,18 @@ void main() {
     if (first_split * share >= length) return;
 
     UNROLLED(query, QUERIES) {
+        const uint row = query_row(key_head, first_query + query);
         peaks[query] = MASKED;
         totals[query] = 0.0;
+        if (NEW_HEADS) finish_head(QUERY_HEADS, row, queries[query]);
         UNROLLED(i, OWN) {
-            const uint at = (query_row(key_head, first_query + query) * EIGHTS + own_eight(i)) * 2;
-            queries[query][i] = mat2x4(q[at], q[at + 1]) * (owns(i) ? p.scale : 0.0);
+            const uint at = (row * EIGHTS + own_eight(i)) * 2;
+            if (!NEW_HEADS) queries[query][i] = mat2x4(q[at], q[at + 1]);
+            queries[query][i] *= owns(i) ? p.scale : 0.0;
             sums[query][i] = mat2x4(0.0);
         }
     }
+    if (NEW_HEADS && first_split == 0) start_from_new_key(key_head, split == 0, split == 0 && first_query == 0);
 
     [[dont_unroll]] for (uint key = 0; key < share; key += DEPTH) {
         attend(key_head, first_query, start + split * share + key, last);

@@ -2,6 +2,7 @@
 // norm, RoPE, and the write to the cache. A team takes a head. The workgroups take the queries, then
 // the keys, and then, if there are enough of them, the values.
 #version 450
+#define SEVERAL_VECTORS
 #include "include/common.glsl"
 #include "include/team.glsl"
 #include "include/rope.glsl"
@@ -11,7 +12,6 @@ const uint PLAIN = 0, BIAS = 1, NORM_HEAD = 2, NORM_ROW = 3;
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
 
 PARAMETERS(uint tokens; float epsilon;);
-layout(binding = 0) restrict readonly buffer Vectors { uint at[]; } vectors[3];
 INPUT(0, float, queries);
 INPUT(1, float, keys);
 STEP_INPUT(3);
@@ -29,12 +29,6 @@ void store(uint part, uint at, uint word) {
     if (part == 0) query_words[at] = word;
     else if (part == 1) key_words[at] = word;
     else value_words[at] = word;
-}
-
-float vector_entry(uint part, uint column) {
-    if (VECTOR_KIND == VECTOR_F32) return uintBitsToFloat(vectors[part].at[column]) + VECTOR_OFFSET;
-    const uint bits = vectors[part].at[column / 2] >> column % 2 * 16;
-    return (VECTOR_KIND == VECTOR_F16 ? unpackHalf2x16(bits).x : uintBitsToFloat(bits << 16)) + VECTOR_OFFSET;
 }
 
 float norm_factor(uint part, uint first, uint count) {

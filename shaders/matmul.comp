@@ -13,7 +13,11 @@ shared vec4 tile_inputs[8][TILE_TOKENS + 1];  // padded, so that a token's quads
 void stage(Tile tile, uint unit) {
     SHARE_OUT(2 * TILE_PAIRS) {
         const uint pair = ITEM % TILE_PAIRS, side = ITEM / TILE_PAIRS;
-        const Unit loaded = load_pair_unit(tile, pair, side, unit);
+        // This kernel knows nothing of subgroups, so a gate's side has to be a constant.
+        Unit loaded;
+        if (OPERATION != GATE) loaded = load_pair_unit(tile, pair, side, unit);
+        else if (side == 0) loaded = load_pair_unit(tile, pair, 0, unit);
+        else loaded = load_pair_unit(tile, pair, 1, unit);
         UNROLLED(quad, 8) tile_weights[quad][side][pair] = unit_weights(loaded, quad / 4, quad % 4);
     }
     SHARE_OUT(8 * TILE_TOKENS) {

@@ -7,6 +7,7 @@
 #include "include/team.glsl"
 #include "include/vector.glsl"
 #include "include/product.glsl"
+#include "include/router.glsl"
 
 INPUT(0, vec4, x);
 
@@ -22,7 +23,7 @@ vec4 read_input(uint token, uint column) {
     const vec4 quad = x[input_starts[token] + column / 4];
     if (!NORMED) return quad;
     squares[token] = add_dot(squares[token], quad, quad);
-    return quad * vector_quad(column / 4);
+    return quad * vector_quad(0, column / 4);
 }
 
 void add_run(Unit units[ROWS], uint run, uint column) {
@@ -69,8 +70,45 @@ float prefetch(Tile tile) {
     return float(bits * (p.splits - 1));
 }
 
+void add_unit(Tile tile, uint unit) {
+    Unit units[ROWS];
+    UNROLLED(row, ROWS) units[row] = load_pair_unit(tile, team() * PAIRS + row / 2, row % 2, unit);
+    UNROLLED(run, 2) add_run(units, run, run_column(unit, run));
+}
+
+// The expert of this workgroup's pick. Routing again in every workgroup costs less than a dispatch and a
+// barrier would. The first workgroup of a token's last pick has seen all its picks, and writes them down.
+uint route_here(Tile tile) {
+    const uint token = tile.first_token / GROUP, rank = tile.first_token % GROUP;
+    const uint expert = pick_experts(token, rank + 1);
+    if (rank == GROUP - 1 && tile.index == 0) write_routes(token, true);
+    return expert - p.first_expert;
+}
+
+// Sums over all of one token's picks, by their shares. The team walks along them as along one long row.
+void add_picks(Tile tile) {
+    const uint first_pick = tile.first_token * GROUP;
+    float mixed[ROWS];
+    UNROLLED(row, ROWS) mixed[row] = 0.0;
+    if (PREFETCH) [[dont_unroll]] for (uint pick = first_pick; pick < first_pick + GROUP; pick++) {
+        tile.expert = expert_of(pick) - p.first_expert;
+        if (!is_idle(tile)) mixed[0] += prefetch(tile);
+    }
+    [[dont_unroll]] for (uint item = lane(); item < GROUP * UNITS; item += LANES) {
+        const uint pick = first_pick + item / UNITS;
+        tile.expert = expert_of(pick) - p.first_expert;
+        if (is_idle(tile)) continue;
+        input_starts[0] = pick * (COLUMNS / 4);
+        UNROLLED(row, ROWS) sums[row][0] = 0.0;
+        add_unit(tile, item % UNITS);
+        UNROLLED(row, ROWS) mixed[row] = fma(routes[pick].x, sums[row][0], mixed[row]);
+    }
+    UNROLLED(row, ROWS) sums[row][0] = mixed[row];
+}
+
 void main() {
-    const Tile tile = tile_of_workgroup();
+    Tile tile = tile_of_workgroup();
+    if (ROUTING == BY_LOGITS) tile.expert = route_here(tile);
     if (is_idle(tile)) return;
     prepare_format();
     const uint first_pair = team() * PAIRS;
@@ -80,12 +118,11 @@ void main() {
         UNROLLED(row, ROWS) sums[row][token] = 0.0;
     }
 
-    if (PREFETCH) sums[0][0] = prefetch(tile);
-
-    [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) {
-        Unit units[ROWS];
-        UNROLLED(row, ROWS) units[row] = load_pair_unit(tile, first_pair + row / 2, row % 2, unit);
-        UNROLLED(run, 2) add_run(units, run, run_column(unit, run));
+    if (ROUTING == ALL_PICKS) {
+        add_picks(tile);
+    } else {
+        if (PREFETCH) sums[0][0] = prefetch(tile);
+        [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) add_unit(tile, unit);
     }
 
     // Every lane learns every sum, so each finishes a different pair, and they wait for memory together.

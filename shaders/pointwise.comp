@@ -15,6 +15,6 @@ void main() {
     if (i >= p.count) return;
     if (OPERATION == ADD) results[i] = a[i] + b[i];
     if (OPERATION == GATE) results[i] = gated(a[i], b[i]);
-    if (OPERATION == BIAS) results[i] = a[i] + vector_quad(i % COLUMNS / 4)[i % COLUMNS % 4];
+    if (OPERATION == BIAS) results[i] = a[i] + vector_entry(0, i % COLUMNS);
     if (OPERATION == SCALE) results[i] = a[i] * p.factor;
 }

@@ -20,7 +20,7 @@ void main() {
     const float factor = p.scale * inversesqrt(team_sum(squares) / float(COLUMNS) + p.epsilon);
     if (run >= p.runs) return;
     for (uint quad = lane(); quad < QUADS; quad += LANES) {
-        const vec4 normed = x[first + quad] * factor * vector_quad(quad);
+        const vec4 normed = x[first + quad] * factor * vector_quad(0, quad);
         results[first + quad] = OPERATION == ADD_RESIDUAL ? residual[first + quad] + normed : normed;
     }
 }

@@ -108,7 +108,7 @@ fn allocate(
     let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
     let cpu = Arc::new(CpuBackend::new());
     let host_compute = placement.shares.iter().zip(&weights).map(|(share, weights)| match options.host_compute {
-        _ if share.is_unified() => Ok(HostCompute::Gpu),
+        _ if share.lives_on_host() => Ok(HostCompute::Gpu),
         HostCompute::Auto => faster_for_host_weights(share, weights, &*cpu),
         chosen => Ok(chosen),
     });

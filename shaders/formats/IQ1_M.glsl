@@ -1,6 +1,7 @@
 // 56 bytes for 256 weights: 32 indices, a nibble for each with its upper 3 bits and whether its
 // levels move up or down by an eighth, and 4 shorts of four 3-bit scales and a quarter of the factor.
 const uint ROW_BYTES = COLUMNS / 256 * 56;
+const uint CENTRE = 9;
 #include "include/iq1.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {
@@ -13,7 +14,7 @@ Unit load_unit(uint matrix, uint row_at, uint unit) {
     const uvec2 tail = load_8_bytes(matrix, at + 48, 8);
     const uvec2 quarters = tail >> 12 & 15u | tail >> 24 & 0xf0u;
     const uint scales = (group < 4 ? tail.x : tail.y) >> (group & 2) * 8 + group % 2 * 6;
-    const float factor = unpackHalf2x16(quarters.x | quarters.y << 8).x;
+    const float factor = unpack_scales(quarters.x | quarters.y << 8).x;
     const vec2 scale = factor * (0.25 * vec2(scales & 7, scales >> 3 & 7) + 0.125);
-    return Unit(uvec4[](levels[0] << 3 | raised.xxyy, levels[1] << 3 | raised.zzww), scale, -9.0 * scale);
+    return Unit(uvec4[](levels[0] << 3 | raised.xxyy, levels[1] << 3 | raised.zzww), scale, -float(CENTRE) * scale);
 }

@@ -1,6 +1,7 @@
 // 50 bytes for 256 weights: a factor, 32 indices, and for each unit a short: the upper 3 bits of its
 // indices, a 3-bit scale, and whether its levels move up or down by an eighth.
 const uint ROW_BYTES = COLUMNS / 256 * 50;
+const uint CENTRE = 0;
 #include "include/iq1.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {

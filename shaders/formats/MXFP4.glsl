@@ -13,5 +13,5 @@ Unit load_unit(uint matrix, uint row_at, uint unit) {
     const uint at = row_at + unit * 17, exponent = load_byte(matrix, at);
     const uvec4 nibbles = load_16_bytes(matrix, at + 1, 1);
     const vec2 scale = vec2(uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23));
-    return Unit(uvec4[](doubled_floats(nibbles), doubled_floats(nibbles >> 4)), scale, -64.0 * scale);
+    return Unit(uvec4[](doubled_floats(nibbles), doubled_floats(nibbles >> 4)), scale, -float(CENTRE) * scale);
 }

@@ -1,5 +1,6 @@
 // 144 bytes for 256 weights: two factors, 12 bytes of scales and minima, 128 bytes of nibbles.
 const uint ROW_BYTES = COLUMNS / 256 * 144;
+const uint CENTRE = 0;
 #include "include/k_quants.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {

@@ -1,5 +1,6 @@
 // 176 bytes for 256 weights: as Q4_K, with 32 bytes of fifth bits before the nibbles.
 const uint ROW_BYTES = COLUMNS / 256 * 176;
+const uint CENTRE = 0;
 #include "include/k_quants.glsl"
 
 Unit load_unit(uint matrix, uint row_at, uint unit) {

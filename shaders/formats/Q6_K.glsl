@@ -1,6 +1,7 @@
 // 210 bytes for 256 weights: 128 bytes of low nibbles, 64 of upper bit pairs, 16 signed scales, a
 // factor. A unit is 16 bytes of nibbles. Its high nibbles lie 64 columns after its low ones.
 const uint ROW_BYTES = COLUMNS / 256 * 210;
+const uint CENTRE = 32;
 const bool SIGNED_QUANTS = false;
 
 uint run_column(uint unit, uint run) {
@@ -17,5 +18,5 @@ Unit load_unit(uint matrix, uint row_at, uint unit) {
     const uint scales_at = at + 192 + side * 8 + unit % 4;
     const ivec2 scales = ivec2(load_byte(matrix, scales_at), load_byte(matrix, scales_at + 4)) << 24 >> 24;
     const vec2 scale = load_half(matrix, at + 208) * vec2(scales);
-    return Unit(uvec4[](first, second), scale, -32.0 * scale);
+    return Unit(uvec4[](first, second), scale, -float(CENTRE) * scale);
 }

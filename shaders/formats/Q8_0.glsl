@@ -1,5 +1,6 @@
 // 34 bytes: a scale, and 32 signed bytes.
 const uint ROW_BYTES = COLUMNS / 32 * 34;
+const uint CENTRE = 0;
 const bool SIGNED_QUANTS = true;
 #include "include/whole_units.glsl"
 

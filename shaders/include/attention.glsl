@@ -2,7 +2,7 @@
 // to a token, so that those which are computed together read the same keys.
 #include "include/cache.glsl"
 
-PARAMETERS(uint tokens; uint splits; float scale;);  // the scale includes log2(e), for `exp2`
+PARAMETERS(uint tokens; uint splits; float scale; float epsilon;);  // the scale includes log2(e), for `exp2`
 INPUT(0, vec4, q);
 INPUT(1, uvec4, key_halves);
 INPUT(1, uvec2, key_bytes);
@@ -31,10 +31,6 @@ mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
     const uint at = position * (CACHE_ROW_WORDS / 4) + column / 8;
     const uvec4 halves = which == KEYS ? key_halves[at] : value_halves[at];
     return mat2x4(unpack_halves(halves.xy), unpack_halves(halves.zw));
-}
-
-bool sees(uint position, uint key) {
-    return key <= position && key >= first_seen(position);
 }
 
 bool is_query(uint query) {

@@ -28,6 +28,9 @@ layout(constant_id = 23) const uint WINDOW = 0;       // positions that a query 
 layout(constant_id = 24) const uint RING = 0;         // rows of a cache that wraps around
 layout(constant_id = 25) const bool GELU = false;     // in place of SiLU
 layout(constant_id = 26) const uint ROUTING = 0;
+layout(constant_id = 27) const uint EXPERTS = 1;      // that a router chooses among
+layout(constant_id = 28) const bool NORMALISE = false;      // whether the shares of a token's picks add up to one
+layout(constant_id = 29) const bool NATIVE_SCALES = true;   // whether the driver converts subnormal halves
 
 const uint WORKGROUP = gl_WorkGroupSize.x;
 

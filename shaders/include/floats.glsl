@@ -12,10 +12,14 @@ Unit load_unit(uint matrix, uint row_at, uint unit) {
     Unit loaded;
     UNROLLED(i, UNIT_BYTES / 16) {
         const uint at = unit * UNIT_BYTES + 16 * i;
-        if (COLUMNS % 32 == 0 || at + 16 <= ROW_BYTES) {
+        if (COLUMNS % 32 == 0) {
             loaded.words[i] = load_16_bytes(matrix, row_at + at, 16);
-        } else {
-            UNROLLED(j, 4) loaded.words[i][j] = at + 4 * j < ROW_BYTES ? load_word(matrix, row_at + at + 4 * j, 4) : 0;
+            continue;
+        }
+        // Past the end of the row its last word is loaded and dropped, so that every unit takes the same loads.
+        UNROLLED(j, 4) {
+            const uint word = load_word(matrix, row_at + min(at + 4 * j, ROW_BYTES - 4), 4);
+            loaded.words[i][j] = at + 4 * j < ROW_BYTES ? word : 0;
         }
     }
     return loaded;

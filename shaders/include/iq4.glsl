@@ -1,5 +1,6 @@
 // What the IQ4 formats share. A word of the table is one level, as a signed byte.
 const bool SIGNED_QUANTS = true;
+const uint CENTRE = 0;
 #include "include/whole_units.glsl"
 
 uvec4 levels(uvec4 nibbles) {

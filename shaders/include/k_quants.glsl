@@ -22,7 +22,7 @@ Unit with_scales_and_minima(uvec4 head, uint unit, uvec4 first, uvec4 second) {
     const uvec2 late = uvec2(head.w, head.w >> 4) & 0x0f0f0f0fu | head.yz >> 2 & 0x30303030u;
     const uvec2 ours = (unit % 8 < 4 ? early : late) >> unit / 2 % 2 * 16;
 
-    const vec2 factors = unpackHalf2x16(head.x);
+    const vec2 factors = unpack_scales(head.x);
     const vec2 scale = factors.x * vec2(ours.x & 255u, ours.x >> 8 & 255u);
     const vec2 offset = -factors.y * vec2(ours.y & 255u, ours.y >> 8 & 255u);
     return Unit(uvec4[](first, second), scale, offset);

@@ -4,13 +4,14 @@
 // dimensions that RoPE turns together. A dispatch covers up to three matrices.
 //
 // Under ROUTING a matrix is a stack of experts, and `tokens` counts slots for picks: one for each, or
-// those that group_picks.comp filled.
+// those that group_picks.comp filled. Two modes are the mat-vec kernel's alone. Under BY_LOGITS it
+// routes for itself, and under ALL_PICKS it mixes the picks of each of `tokens` tokens.
 #include "include/rope.glsl"
 #include "include/routes.glsl"
 
 const uint STORE = 0, ADD_RESIDUAL = 1, GATE = 2, FILL_HEADS = 3;
 const uint ROTATE = 1, TO_CACHE = 2;
-const uint DENSE = 0, BY_PICK = 1, BY_EXPERT = 2;
+const uint DENSE = 0, BY_PICK = 1, BY_EXPERT = 2, BY_LOGITS = 3, ALL_PICKS = 4;
 
 struct Matrix {
     uint at;          // its first byte in its binding
@@ -79,7 +80,7 @@ uint output_token(Tile tile, uint token) {
 // The row of the input. A token past the end reads another one.
 uint input_token(Tile tile, uint token) {
     const uint row = output_token(tile, token);
-    if (ROUTING == DENSE) return min(row, p.tokens - 1);
+    if (ROUTING == DENSE || ROUTING == ALL_PICKS) return min(row, p.tokens - 1);
     return (row == NO_PICK ? 0 : row) / GROUP;
 }
 
@@ -133,13 +134,12 @@ uint expert_offset(Tile tile) {
 }
 
 // One side of a pair. A row past the end reads the last one, and `finish` drops its sum.
+// A gate's `side` picks a binding, and so must be the same throughout a subgroup.
 Unit load_pair_unit(Tile tile, uint pair, uint side, uint unit) {
     pair += tile.first_pair;
     if (OPERATION == GATE) {
-        // Constant indices, since `side` may differ within the workgroup.
-        const uint row_at = expert_offset(tile) + min(pair, tile.of.rows - 1) * ROW_BYTES;
-        if (side == 0) return load_unit(0, p.matrices[0].at + row_at, unit);
-        return load_unit(1, p.matrices[1].at + row_at, unit);
+        const uint matrix_at = side == 0 ? p.matrices[0].at : p.matrices[1].at;
+        return load_unit(side, matrix_at + expert_offset(tile) + min(pair, tile.of.rows - 1) * ROW_BYTES, unit);
     }
     const bool rotary = OPERATION == FILL_HEADS && (tile.of.flags & ROTATE) != 0;
     const uint row = min(rotary ? rotary_column(pair, side) : 2 * pair + side, tile.of.rows - 1);

@@ -1,6 +1,7 @@
 // For formats that store magnitudes, which are below 64, apart from their signs. A quant is 64 plus
 // the signed number, since unsigned bytes are the cheaper to convert.
 const bool SIGNED_QUANTS = false;
+const uint CENTRE = 64;
 
 // `minus` has a 1 in each byte that is negative.
 uvec4 with_signs(uvec4 magnitudes, uvec4 minus) {
@@ -10,7 +11,7 @@ uvec4 with_signs(uvec4 magnitudes, uvec4 minus) {
 // `signs` has a bit for each weight.
 Unit signed_unit(uvec4 first, uvec4 second, uint signs, vec2 scale) {
     const uvec4 quants[2] = {with_signs(first, spread_bits(signs)), with_signs(second, spread_bits(signs >> 16))};
-    return Unit(quants, scale, -64.0 * scale);
+    return Unit(quants, scale, -float(CENTRE) * scale);
 }
 
 // Completes the 7 signs in each byte with an eighth, which makes the number of minus signs even.

@@ -9,23 +9,27 @@ uint invocation() {
     return LANES == 1 ? gl_LocalInvocationID.x : gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID;
 }
 
-float exchange(float value, uint distance) {
+uint exchange(uint value, uint distance) {
     return subgroupShuffleXor(value, distance);
 }
 #else
-shared float exchanged[128];  // no kernel with teams has a larger workgroup
+shared uint exchanged[128];  // no kernel with teams has a larger workgroup
 
 uint invocation() {
     return gl_LocalInvocationID.x;
 }
 
-float exchange(float value, uint distance) {
+uint exchange(uint value, uint distance) {
     barrier();
     exchanged[invocation()] = value;
     barrier();
     return exchanged[invocation() ^ distance];
 }
 #endif
+
+float exchange(float value, uint distance) {
+    return uintBitsToFloat(exchange(floatBitsToUint(value), distance));
+}
 
 const uint TEAMS = WORKGROUP / LANES;
 

@@ -3,6 +3,7 @@
 // Kernels see a row as units of 32 weights. A unit is two runs of 16 consecutive columns, and a run
 // is four quads. The format's own file supplies `Unit load_unit(matrix, row_at, unit)` and
 // `uint run_column(unit, run)`. In a quantised format a weight is `scale * quant + offset`.
+// Where `offset` is always `-CENTRE * scale` the format says so, and else CENTRE is zero.
 // Every invocation must call `prepare_format()` before it loads a unit.
 layout(binding = 0) restrict readonly buffer Words { uint at[]; } weight_words[3];
 layout(binding = 0) restrict readonly buffer Quads { uvec4 at[]; } weight_quads[3];
@@ -14,8 +15,47 @@ bool aligned(uint known, uint wanted) {
     return known >= wanted && ALIGNMENT >= wanted;
 }
 
+#ifdef UNITS_AHEAD
+// A kernel that loads ahead calls `load_unit` twice. After `start_fetch()` the call keeps the words that
+// it loads, and its result is dropped. After `start_decode()` it is given those words again. Which words
+// a unit takes depends on constants alone, so compilers keep them in registers.
+uint fetched[64 * UNITS_AHEAD], next_fetched;
+bool fetching;
+
+void start_fetch() {
+    fetching = true;
+    next_fetched = 0;
+}
+
+void start_decode() {
+    fetching = false;
+    next_fetched = 0;
+}
+
+uint through_registers(uint word) {
+    if (fetching) fetched[next_fetched] = word;
+    return fetched[next_fetched++];
+}
+#else
+uint through_registers(uint word) {
+    return word;
+}
+#endif
+
+uint word_number(uint matrix, uint index) {
+    return through_registers(weight_words[matrix].at[index]);
+}
+
 uint word_holding(uint matrix, uint at) {
-    return weight_words[matrix].at[at / 4];
+    return word_number(matrix, at / 4);
+}
+
+// Two halves. Trained models have subnormal scales, which Vulkan lets a driver convert to zero.
+vec2 unpack_scales(uint word) {
+    if (NATIVE_SCALES) return unpackHalf2x16(word);
+    const uvec2 halves = uvec2(word << 16, word);
+    const vec2 smallest = uintBitsToFloat(halves & 0x80000000u | floatBitsToUint(exp2(-24.0)));
+    return mix(unpackHalf2x16(word), smallest * vec2(halves >> 16 & 0x3ffu), equal(halves & 0x7c000000u, uvec2(0)));
 }
 
 // The word that starts `at % 4` bytes into `low`.
@@ -42,19 +82,23 @@ uint load_short(uint matrix, uint at) {
 }
 
 float load_half(uint matrix, uint at) {
-    return unpackHalf2x16(load_short(matrix, at)).x;
+    return unpack_scales(load_short(matrix, at)).x;
 }
 
 uvec2 load_8_bytes(uint matrix, uint at, uint known) {
-    const uvec2 words = uvec2(word_holding(matrix, at), weight_words[matrix].at[at / 4 + 1]);
+    const uvec2 words = uvec2(word_holding(matrix, at), word_number(matrix, at / 4 + 1));
     if (aligned(known, 4)) return words;
     return uvec2(funnel(words.x, words.y, at, known), funnel(words.y, word_holding(matrix, at + 7), at, known));
 }
 
 uvec4 load_16_bytes(uint matrix, uint at, uint known) {
-    if (aligned(known, 16)) return weight_quads[matrix].at[at / 16];
     uvec4 words;
-    UNROLLED(i, 4) words[i] = weight_words[matrix].at[at / 4 + i];
+    if (aligned(known, 16)) {
+        words = weight_quads[matrix].at[at / 16];
+        UNROLLED(i, 4) words[i] = through_registers(words[i]);
+        return words;
+    }
+    UNROLLED(i, 4) words[i] = word_number(matrix, at / 4 + i);
     if (aligned(known, 4)) return words;
     const uvec4 next = uvec4(words.yzw, word_holding(matrix, at + 15));
     UNROLLED(i, 4) words[i] = funnel(words[i], next[i], at, known);
@@ -69,9 +113,9 @@ float load_scaled_block(uint matrix, uint at, uint count, out uint words[8]) {
     }
     const bool odd = at % 4 != 0;
     uint low = word_holding(matrix, at);
-    const float scale = unpackHalf2x16(odd ? low >> 16 : low).x;
+    const float scale = unpack_scales(odd ? low >> 16 : low).x;
     UNROLLED(i, 8) {
-        const uint high = i < count ? weight_words[matrix].at[at / 4 + 1 + i] : 0;
+        const uint high = i < count ? word_number(matrix, at / 4 + 1 + i) : 0;
         words[i] = odd ? high : low >> 16 | high << 16;
         low = high;
     }

@@ -71,8 +71,13 @@ impl Buffer {
         Ok(Self { handle: self.handle.clone(), offset: self.offset + offset, len, host })
     }
 
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    /// Whether both are ranges of one allocation or import.
+    pub(crate) fn shares_handle_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.handle, &other.handle)
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.shares_handle_with(other)
             && self.offset < other.offset + other.len
             && other.offset < self.offset + self.len
     }

@@ -91,8 +91,11 @@ pub trait Program: Pending {
 pub struct Capabilities {
     /// What messages call it.
     pub name: String,
-    /// Whether host memory is as fast as its own, so that weights need no upload.
+    /// Whether host memory is as fast as its own, so that weights there are never streamed to it.
     pub unified_memory: bool,
+    /// Whether, with unified memory, it still has a heap of its own, as an integrated GPU does. Weights
+    /// then go there first.
+    pub own_heap: bool,
     /// The largest buffer.
     pub max_buffer: usize,
     /// The largest shard, cache or value.
@@ -111,6 +114,7 @@ impl Capabilities {
         Self {
             name: name.into(),
             unified_memory: false,
+            own_heap: false,
             max_buffer: usize::MAX,
             max_binding: usize::MAX,
             import_alignment: None,

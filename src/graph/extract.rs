@@ -44,4 +44,18 @@ impl Graph {
         }
         (Self { nodes, outputs: outputs.iter().map(|value| renamed[value]).collect() }, sources)
     }
+
+    /// Cuts layers in two where the last one's attention has joined the residual stream. The second part, the
+    /// tail, treats each row on its own and stores nothing, so it is needed only for rows whose result is.
+    pub(crate) fn split_off_tail(&self) -> Option<(Self, Self)> {
+        let attention = self.values().rfind(|&value| matches!(self.node(value).op, Op::Attention { .. }))?;
+        let carries_all = |&cut: &Value| {
+            let mut read_later = self.nodes[cut.0 + 1..].iter().flat_map(|node| node.op.inputs());
+            self.width(cut) == self.output_width() && read_later.all(|value| value >= cut)
+        };
+        let cut = (attention.0..self.nodes.len() - 1).map(Value).find(carries_all)?;
+        let (stem, _) = self.extract(&[cut], |_| 0);
+        let (tail, _) = self.extract(&self.outputs, |value| usize::from(value == cut));
+        Some((stem, tail))
+    }
 }

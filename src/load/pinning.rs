@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::Routes;
+use super::{Routes, windows::Imported};
 use crate::{
     PinMode, Result,
-    backend::{Backend, Transfer},
+    backend::{Backend, Buffer, Transfer},
     graph::Weight,
     host::os,
     plan::{Placement, Rung, Share},
@@ -36,11 +36,11 @@ impl Pinning {
     /// The share's host weights: those to pin, and the others.
     pub fn divide(&mut self, share: &Share, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
         let in_memory = routes.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)));
-        let takes_ram = rung != Rung::InPlace || !(in_memory || share.is_unified());
+        let takes_ram = rung != Rung::InPlace || !(in_memory || share.lives_on_host());
         let (mut allowed, reason) = match self.pin {
             // A device that works on host memory has nothing to stage into.
-            _ if share.is_unified() && !takes_ram => (usize::MAX, ""),
-            PinMode::Off if !share.is_unified() => return (Vec::new(), share.on_host.clone()),
+            _ if share.lives_on_host() && !takes_ram => (usize::MAX, ""),
+            PinMode::Off if !share.lives_on_host() => return (Vec::new(), share.on_host.clone()),
             PinMode::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
             PinMode::Auto => (share.backend().free_host_memory(), "the driver's budget for host memory is spent"),
             _ if takes_ram => (self.ram_left, "they are larger than the free RAM"),
@@ -58,14 +58,19 @@ impl Pinning {
         (pinned.to_vec(), others.to_vec())
     }
 
-    /// Runs `import`, and drops its result if that made the device's submissions much slower.
-    pub fn unless_costly<T>(&mut self, share: &Share, import: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        if self.pin != PinMode::Auto || share.is_unified() {
+    /// Runs `import`, and drops its result if submissions that use it are much slower.
+    pub fn unless_costly(
+        &mut self,
+        share: &Share,
+        import: impl FnOnce() -> Result<Imported>,
+    ) -> Result<Option<Imported>> {
+        if self.pin != PinMode::Auto || share.lives_on_host() {
             return import().map(Some);
         }
-        let before = submission_time(share.backend())?;
+        let before = submission_time(share.backend(), &[])?;
         let imported = import()?;
-        let after = submission_time(share.backend())?;
+        let buffers = imported.shards.iter().map(|(_, shard)| shard.buffer.clone()).filter(Buffer::is_pinned);
+        let after = submission_time(share.backend(), &Vec::from_iter(buffers))?;
         if after > 2 * before + TOLERATED_DELAY {
             let name = &share.backend().capabilities().name;
             self.fall_short(format!("pinning slowed each submission to {name} from {before:.0?} to {after:.0?}"));
@@ -75,9 +80,23 @@ impl Pinning {
     }
 }
 
-fn submission_time(backend: &dyn Backend) -> Result<Duration> {
-    let buffer = backend.allocate_host(32)?;
-    let transfer = [Transfer::new(buffer.slice(0, 16)?, &buffer.slice(16, 16)?)?];
+/// The round trip of a tiny copy out of each of `buffers`. A driver may walk only the imports that a
+/// submission names.
+pub(crate) fn submission_time(backend: &dyn Backend, buffers: &[Buffer]) -> Result<Duration> {
+    const BYTES: usize = 2;
+    let own = backend.allocate_host(BYTES)?;
+    // Slices of one import share its handle.
+    let mut sources = vec![&own];
+    for buffer in buffers.iter().filter(|buffer| buffer.len() >= BYTES) {
+        if !sources.iter().any(|source| source.shares_handle_with(buffer)) {
+            sources.push(buffer);
+        }
+    }
+    let target = backend.allocate_host(BYTES * sources.len())?;
+    let copy = |(index, source): (usize, &Buffer)| {
+        Transfer::new(source.slice(0, BYTES)?, &target.slice(index * BYTES, BYTES)?)
+    };
+    let transfer = sources.into_iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
     (0..8).try_fold(Duration::MAX, |best, _| {
         let start = Instant::now();
         backend.copy(&transfer)?.wait()?;

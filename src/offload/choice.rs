@@ -25,6 +25,10 @@ pub(crate) fn faster_for_host_weights(share: &Share, weights: &Weights, cpu: &dy
     if hosted.iter().flat_map(|weight| &weights[&weight.id]).any(|shard| !shard.buffer.is_pinned()) {
         return Ok(HostCompute::Cpu);
     }
+    // It reads the same RAM as the CPU, and needs no round trip through the host.
+    if share.is_unified() {
+        return Ok(HostCompute::Gpu);
+    }
     let alike = hosted.iter().filter(|it| (it.dtype, it.columns) == (largest.dtype, largest.columns));
     let mut shards = Vec::from_iter(alike.flat_map(|weight| &weights[&weight.id]));
     shards.sort_by_key(|shard| std::cmp::Reverse(shard.rows.len()));

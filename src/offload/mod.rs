@@ -125,6 +125,13 @@ impl Offload {
         let shards = |id| bindings.weights.get(&id).into_iter().flatten();
         let pinned = op.weights().iter().all(|weight| shards(weight.id).all(|shard| shard.buffer.is_pinned()));
         let decoding = bindings.tokens <= DECODING;
+        if pinned && self.backend.capabilities().unified_memory {
+            return if decoding && self.decodes_on_cpu && !matches!(op, Op::Embed { .. }) {
+                Way::Cpu
+            } else {
+                Way::Direct
+            };
+        }
         let in_place = if pinned { Way::Direct } else { Way::Cpu };
         let Some(stream) = self.streams.first() else {
             let prefers_cpu = decoding && self.decodes_on_cpu && !matches!(op, Op::Embed { .. });

@@ -142,11 +142,17 @@ impl<'a> Planner<'a> {
             })
     }
 
-    /// A default cache in RAM takes at most a quarter of what the weights leave.
+    /// A default cache in RAM takes at most a quarter of what the weights leave, and one in an integrated
+    /// GPU's heap half: that memory is taken from other programs too.
     fn leaves_room(&self, shares: &[Share], host: HostRoom) -> bool {
-        let in_ram: usize = shares.iter().filter(|share| share.is_unified()).map(|share| share.cache_bytes).sum();
+        let in_ram: usize = shares.iter().filter(|share| share.lives_on_host()).map(|share| share.cache_bytes).sum();
         let weights: usize = shares.iter().flat_map(|share| &share.on_host).map(|weight| weight.bytes()).sum();
-        shares.iter().all(|share| self.is_content(share)) && in_ram <= host.budget.saturating_sub(weights) / 4
+        let is_modest = |share: &Share| {
+            !share.backend().capabilities().own_heap
+                || share.cache_bytes <= share.room.budget.saturating_sub(share.weight_bytes) / 2
+        };
+        shares.iter().all(|share| self.is_content(share) && is_modest(share))
+            && in_ram <= host.budget.saturating_sub(weights) / 4
     }
 
     /// The best shares for these ledgers, which may overflow their devices.

@@ -7,7 +7,7 @@ use crate::{
     Error, LoadOptions, Result,
     arch::Network,
     backend::{BUFFER_ALIGNMENT, Capabilities},
-    graph::{Experts, Heads, MAX_TOP_K, Op, Weight},
+    graph::{Experts, Graph, Heads, MAX_TOP_K, Op, Weight},
     units::MIB,
 };
 
@@ -92,7 +92,9 @@ impl<'a> Ledger<'a> {
         let bodies = [0..head, head - 1..head, (head - 1).min(2)..head].map(|sections| network.piece(sections));
         let logits = network.piece(head..head + 1);
         let top_k = logits.then_top_k(MAX_TOP_K.min(network.vocabulary()));
+        let halves = Vec::from_iter(bodies.iter().filter_map(Graph::split_off_tail));
         let programs = bodies.iter().map(|body| (body, batch)).chain([(&logits, logit_rows), (&top_k, 1)]);
+        let programs = programs.chain(halves.iter().flat_map(|(stem, tail)| [(stem, batch), (tail, 1)]));
         let whole = programs.map(|(graph, tokens)| self.room.backend.scratch_bytes(graph, tokens)).max().unwrap_or(0);
         // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
         let widest = bodies[0].nodes().iter().map(|node| node.width).max().unwrap_or(0);
@@ -132,7 +134,7 @@ impl<'a> Ledger<'a> {
 
     /// Whether it has weights on the host that the options did not put there.
     pub fn spills(&self, share: &Share) -> bool {
-        let chosen = self.options.gpu_layers.is_some() || share.is_unified();
+        let chosen = self.options.gpu_layers.is_some() || share.lives_on_host();
         !chosen && self.hosted(share).any(|item| !self.is_sent_to_host(item))
     }
 
@@ -179,7 +181,7 @@ impl<'a> Ledger<'a> {
                 (_, Some(all)) if item.section == 0 => all >= self.network.layers(),
                 (_, Some(all)) if item.section == head => all > 0,
                 (Some(kept), _) => item.section + kept >= sections.end.min(head),
-                _ => !share.is_unified() && share.device_bytes().saturating_add(item.bytes) <= self.room.budget,
+                _ => !share.lives_on_host() && share.device_bytes().saturating_add(item.bytes) <= self.room.budget,
             };
             share.weight_bytes += if stays { item.bytes } else { 0 };
             if stays { &mut share.on_device } else { &mut share.on_host }.extend(&item.weights);
@@ -207,7 +209,7 @@ impl<'a> Ledger<'a> {
             matrices.iter().any(|item| share.hosts(item.weights[0]))
                 && bytes <= (budget / 8).min(self.limits().max_buffer)
         });
-        let stream_bytes = waves.max(block).filter(|_| !share.is_unified()).unwrap_or(0);
+        let stream_bytes = waves.max(block).filter(|_| !share.lives_on_host()).unwrap_or(0);
         OffloadSizes {
             stream_bytes,
             port_bytes: if stream_bytes > 0 { sizes.batch_bytes(self.network.width()) } else { 0 },
@@ -216,7 +218,7 @@ impl<'a> Ledger<'a> {
             expert_cache_bytes: self
                 .options
                 .expert_cache
-                .filter(|_| stream_bytes > 0)
+                .filter(|_| stream_bytes > 0 && !share.is_unified())
                 .unwrap_or(0)
                 .min(mixtures().map(|it| slot_bytes(&it, it.count)).sum()),
         }

@@ -134,6 +134,11 @@ impl Share {
         self.backend().capabilities().unified_memory
     }
 
+    /// Whether the device has no memory apart from the host's, as the CPU has not.
+    pub fn lives_on_host(&self) -> bool {
+        self.is_unified() && !self.backend().capabilities().own_heap
+    }
+
     pub fn graph(&self) -> Graph {
         self.network.piece(self.sections.clone())
     }

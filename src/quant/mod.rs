@@ -6,6 +6,7 @@ mod iq;
 mod k;
 mod legacy;
 pub(crate) mod microscaling;
+mod random;
 mod shader_tables;
 
 use std::fmt;
@@ -126,6 +127,11 @@ impl DType {
 
     pub(crate) fn is_float(self) -> bool {
         self.block_weights() == 1
+    }
+
+    /// Whether it has a scale for every 16 weights, and not one for every 32.
+    pub(crate) fn has_fine_scales(self) -> bool {
+        shader_tables::has_fine_scales(self.name())
     }
 
     /// The shared memory that a kernel gives to this format's table.

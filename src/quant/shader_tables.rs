@@ -1,4 +1,5 @@
-//! The grids as the shaders hold them in shared memory. `shaders/include/table.glsl` reads them.
+//! What both the shaders and the host must know of a format: how fine its scales are, and its grid as
+//! `shaders/include/table.glsl` holds it in shared memory.
 //!
 //! The build script turns these into GLSL, so this file depends on `grids` alone.
 
@@ -6,6 +7,11 @@ use super::grids;
 
 /// The number of words in a table, and the word at each index.
 pub(crate) type Table = (usize, fn(usize) -> u32);
+
+/// Whether the format with this name has a scale for every 16 weights, and not one for every 32.
+pub(crate) fn has_fine_scales(format: &str) -> bool {
+    ["Q2_K", "Q3_K", "Q6_K", "IQ2_XS", "IQ2_S", "IQ1_M"].contains(&format)
+}
 
 /// The table of the format with this name, if it has one.
 pub(crate) fn table(format: &str) -> Option<Table> {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use super::{
     Canceller,
     lane::Lane,
-    stage::{Shape, Stage},
+    stage::{Shape, Stage, Wanted},
 };
 use crate::{
     Error, Result,
@@ -21,6 +21,8 @@ const STEPS_PER_DEVICE: usize = 8;
 
 pub(super) struct Chain {
     stages: Vec<Stage>,
+    /// What the last stage leaves out when only the last row is wanted.
+    tail: Option<Stage>,
     /// Between each device and the next.
     hand_overs: Vec<SharedHost>,
     layout: Layout,
@@ -81,12 +83,13 @@ impl Chain {
             true => sizes.batch,
             false => lanes.iter().map(|lane| lane.share.backend().capabilities().efficient_batch).fold(1, usize::max),
         };
-        Ok(Self {
-            stages: stages.collect::<Result<_>>()?,
-            hand_overs,
-            layout: Layout { sizes, row_bytes, side_bytes },
-            grain,
-        })
+        let mut stages = stages.collect::<Result<Vec<_>>>()?;
+        let tail = stages.last_mut().zip(lanes.last()).and_then(|(stage, lane)| {
+            let (stem, tail) = stage.graph.split_off_tail()?;
+            stage.stem = Some(stem);
+            Some(lane.stage(tail, [(vec![lane.hidden.clone()], vec![lane.hidden.clone()])]))
+        });
+        Ok(Self { stages, tail, hand_overs, layout: Layout { sizes, row_bytes, side_bytes }, grain })
     }
 
     /// How many tokens of a prompt go into one step.
@@ -96,12 +99,31 @@ impl Chain {
     }
 
     pub fn stages(&mut self) -> impl Iterator<Item = &mut Stage> {
-        self.stages.iter_mut()
+        self.stages.iter_mut().chain(&mut self.tail)
+    }
+
+    pub fn has_tail(&self) -> bool {
+        self.tail.is_some()
+    }
+
+    pub fn warm_up(&mut self, tokens: usize, wanted: Wanted) -> Result<()> {
+        let context = self.layout.sizes.context;
+        for stage in &mut self.stages {
+            stage.program(Shape::of_step(0, tokens, context, wanted))?;
+        }
+        let tail = self.tail.as_mut().filter(|_| wanted == Wanted::LastRow);
+        tail.map_or(Ok(()), |tail| tail.program(Shape::of_row(tokens - 1, context)).map(drop))
+    }
+
+    /// Completes one row of a step that stopped before the tail.
+    pub fn finish_row(&mut self, row: usize) -> Result<()> {
+        let shape = Shape::of_row(row, self.layout.sizes.context);
+        self.tail.iter_mut().try_for_each(|tail| tail.program(shape)?.submit(Step::new(0, &[])))
     }
 
     /// Takes one step through the devices in turn. The last may still be at work on return.
-    pub fn step(&mut self, position: usize, tokens: &[u32]) -> Result<()> {
-        let shape = Shape::of_step(position, tokens.len(), self.layout.sizes.context);
+    pub fn step(&mut self, position: usize, tokens: &[u32], wanted: Wanted) -> Result<()> {
+        let shape = Shape::of_step(position, tokens.len(), self.layout.sizes.context, wanted);
         for index in 0..self.stages.len() {
             // The next device may still be reading the last step's hand-over.
             self.stages.get_mut(index + 1).map_or(Ok(()), Stage::wait)?;
@@ -121,10 +143,11 @@ impl Chain {
         &mut self,
         position: usize,
         tokens: &[u32],
+        wanted: Wanted,
         canceller: &Canceller,
         done: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
-        self.stages.iter_mut().try_for_each(Stage::wait)?;
+        self.stages().try_for_each(Stage::wait)?;
         let (size, layout, sides) = (self.step_size(tokens.len()), self.layout, SIDES.min(self.stages.len()));
         let (mut stations, mut before) = (Vec::new(), None);
         for (index, stage) in self.stages.iter_mut().enumerate() {
@@ -140,8 +163,8 @@ impl Chain {
                 after.iter().try_for_each(|(link, _)| link.take())?;
                 let (position, side) = (position + index * size, index % sides);
                 let _span = tracing::debug_span!("step", position, tokens = batch.len()).entered();
-                let program =
-                    stage.program(Shape { side, ..Shape::of_step(position, batch.len(), layout.sizes.context) })?;
+                let shape = Shape::of_step(position, batch.len(), layout.sizes.context, wanted);
+                let program = stage.program(Shape { side, ..shape })?;
                 program.submit(Step::new(position, batch)).and_then(|()| program.wait())?;
                 before.iter().for_each(Link::give);
                 if let Some((link, hand_over)) = &after {

@@ -22,7 +22,7 @@ struct Part {
 impl Part {
     fn shape(&self, rows: &Range<usize>, top_k: Option<usize>, context: usize) -> Shape {
         let top_k = top_k.map(|count| count.min(self.stage.graph.output_width()));
-        Shape { tokens: rows.len(), context, first_row: rows.start, top_k, side: 0 }
+        Shape { tokens: rows.len(), context, first_row: rows.start, top_k, ..Shape::default() }
     }
 }
 

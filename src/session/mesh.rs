@@ -4,7 +4,7 @@
 use super::{
     lane::Lane,
     rendezvous::Rendezvous,
-    stage::{Shape, Stage},
+    stage::{Shape, Stage, Wanted},
 };
 use crate::{
     Result,
@@ -86,18 +86,44 @@ impl Mesh {
         self.devices.iter_mut().flatten().flatten()
     }
 
-    pub fn step(&mut self, position: usize, tokens: &[u32]) -> Result<()> {
-        let (shape, meeting) =
-            (Shape::of_step(position, tokens.len(), self.context), Rendezvous::new(self.devices.len()));
+    /// Whether the last joint treats each row on its own, as a feed-forward does.
+    pub fn has_tail(&self) -> bool {
+        let by_row = |stage: &Stage| stage.graph.caches().next().is_none();
+        let joints = self.contributors.len();
+        joints > 1 && self.devices.iter().all(|stages| stages[joints - 1..].iter().flatten().all(by_row))
+    }
+
+    pub fn warm_up(&mut self, tokens: usize, wanted: Wanted) -> Result<()> {
+        let shapes = self.shapes(0, tokens, wanted);
+        for (stage, &shape) in self.devices.iter_mut().flat_map(|stages| stages.iter_mut().zip(&shapes)) {
+            stage.iter_mut().try_for_each(|stage| stage.program(shape).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// For each of a device's stages. The tail takes the last row, and leaves its results in the first.
+    fn shapes(&self, position: usize, tokens: usize, wanted: Wanted) -> Vec<Shape> {
+        let joints = self.contributors.len();
+        let mut shapes = vec![Shape::of_step(position, tokens, self.context, Wanted::AllRows); joints + 1];
+        if wanted == Wanted::LastRow {
+            shapes[joints - 1] = Shape::of_row(tokens - 1, self.context);
+            shapes[joints] = Shape::of_row(0, self.context);
+        }
+        shapes
+    }
+
+    pub fn step(&mut self, position: usize, tokens: &[u32], wanted: Wanted) -> Result<()> {
+        let shapes = self.shapes(position, tokens.len(), wanted);
+        let meeting = Rendezvous::new(self.devices.len());
         let work = |device: usize, stages: &mut [Option<Stage>]| {
-            for (index, stage) in stages.iter_mut().enumerate() {
+            for (index, (stage, &shape)) in stages.iter_mut().zip(&shapes).enumerate() {
                 if let Some(stage) = stage {
                     let program = stage.program(shape)?;
-                    program.submit(Step::new(position, tokens)).and_then(|()| program.wait())?;
+                    program.submit(Step::new(position, &tokens[..shape.tokens])).and_then(|()| program.wait())?;
                 }
                 let Some(contributors) = self.contributors.get(index) else { break };
                 if contributors.contains(&device) {
-                    self.board.publish(index, device, tokens.len())?;
+                    self.board.publish(index, device, shape.tokens)?;
                 }
                 meeting.meet(index)?;
             }

@@ -143,7 +143,7 @@ impl Session {
         let outcome =
             self.runner.feed(self.computed, &self.tokens[self.computed..end], &self.canceller, listener, &mut fed);
         (self.computed, self.written) = (self.computed + fed.tokens, self.written.max(end));
-        self.last_row = outcome.is_ok().then(|| fed.last_step - 1);
+        self.last_row = outcome.is_ok().then_some(fed.last_row);
         outcome
     }
 

@@ -8,7 +8,7 @@ use super::{
     head::Head,
     lane::Lane,
     mesh::Mesh,
-    stage::{Shape, Stage},
+    stage::{Stage, Wanted},
 };
 use crate::{
     HostCompute, Result,
@@ -51,7 +51,8 @@ pub(crate) struct Runner {
 #[derive(Default)]
 pub(super) struct Fed {
     pub tokens: usize,
-    pub last_step: usize,
+    /// Where the result for the last of them lies.
+    pub last_row: usize,
 }
 
 /// Hears the logits at each position.
@@ -80,8 +81,11 @@ impl Runner {
     pub fn warm_up(&mut self, prompt: usize) -> Result<()> {
         let _span = tracing::info_span!("warm up").entered();
         for tokens in [self.step_size(prompt).min(prompt.max(1)), 1] {
-            let shape = Shape::of_step(0, tokens, self.sizes.context);
-            self.each_stage(|stage| stage.program(shape).map(drop))?;
+            let wanted = self.wanted_unless_heard(tokens);
+            match &mut self.body {
+                Body::Chain(chain) => chain.warm_up(tokens, wanted)?,
+                Body::Mesh(mesh) => mesh.warm_up(tokens, wanted)?,
+            }
         }
         self.head.warm_up()
     }
@@ -102,9 +106,10 @@ impl Runner {
         fed: &mut Fed,
     ) -> Result<()> {
         let (size, unheard) = (self.step_size(tokens.len()), listener.is_none());
+        let wanted = if unheard { self.wanted_unless_heard(tokens.len().min(size)) } else { Wanted::AllRows };
         let (Self { body, head, sizes, vocabulary, .. }, mut logits) = (self, Vec::new());
         let mut done = |step: usize| {
-            *fed = Fed { tokens: fed.tokens + step, last_step: step };
+            *fed = Fed { tokens: fed.tokens + step, last_row: step - 1 };
             let Some(listener) = &mut listener else { return Ok(()) };
             for rows in (0..step).step_by(sizes.logit_rows).map(|first| first..step.min(first + sizes.logit_rows)) {
                 head.start(&rows, None).and_then(|()| head.collect(&rows, None, &mut logits))?;
@@ -112,17 +117,27 @@ impl Runner {
             }
             Ok(())
         };
-        if let (Body::Chain(chain), false) = (&mut *body, unheard && tokens.len() <= size) {
-            return chain.pipeline(position, tokens, canceller, &mut done);
-        }
-        for (position, step) in (position..).step_by(size).zip(tokens.chunks(size)) {
-            let _span = tracing::debug_span!("step", position, tokens = step.len()).entered();
-            canceller.check()?;
-            match body {
-                Body::Chain(chain) => chain.step(position, step)?,
-                Body::Mesh(mesh) => mesh.step(position, step)?,
+        match body {
+            Body::Chain(chain) if !unheard || tokens.len() > size => {
+                chain.pipeline(position, tokens, wanted, canceller, &mut done)?
             }
-            done(step.len())?;
+            _ => {
+                for (position, step) in (position..).step_by(size).zip(tokens.chunks(size)) {
+                    let _span = tracing::debug_span!("step", position, tokens = step.len()).entered();
+                    canceller.check()?;
+                    match body {
+                        Body::Chain(chain) => chain.step(position, step, wanted)?,
+                        Body::Mesh(mesh) => mesh.step(position, step, wanted)?,
+                    }
+                    done(step.len())?;
+                }
+            }
+        }
+        if wanted == Wanted::LastRow {
+            if let Body::Chain(chain) = body {
+                chain.finish_row(fed.last_row)?;
+            }
+            fed.last_row = 0;
         }
         Ok(())
     }
@@ -136,7 +151,10 @@ impl Runner {
     }
 
     pub(super) fn wait(&mut self) -> Result<()> {
-        self.each_stage(Stage::wait)
+        match &mut self.body {
+            Body::Chain(chain) => chain.stages().try_for_each(Stage::wait),
+            Body::Mesh(mesh) => mesh.stages().try_for_each(Stage::wait),
+        }
     }
 
     pub(super) fn traffic(&self) -> Traffic {
@@ -147,17 +165,19 @@ impl Runner {
         })
     }
 
+    /// Without a listener, only the last row's logits can be asked for.
+    fn wanted_unless_heard(&self, step: usize) -> Wanted {
+        let has_tail = match &self.body {
+            Body::Chain(chain) => chain.has_tail(),
+            Body::Mesh(mesh) => mesh.has_tail(),
+        };
+        if has_tail && step > 1 { Wanted::LastRow } else { Wanted::AllRows }
+    }
+
     fn step_size(&self, tokens: usize) -> usize {
         match &self.body {
             Body::Chain(chain) => chain.step_size(tokens),
             Body::Mesh(_) => self.sizes.batch,
-        }
-    }
-
-    fn each_stage(&mut self, work: impl FnMut(&mut Stage) -> Result<()>) -> Result<()> {
-        match &mut self.body {
-            Body::Chain(chain) => chain.stages().try_for_each(work),
-            Body::Mesh(mesh) => mesh.stages().try_for_each(work),
         }
     }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Case {
     pub cache_type: CacheType,
     /// The size of the inputs.
     pub magnitude: f32,
+    /// Whether weights are so small that the scales of their blocks are subnormal.
+    pub subnormal_scales: bool,
     /// Cuts matrices into shards of about this many rows.
     pub shard_rows: usize,
     /// Starts each matrix this many bytes off alignment.
@@ -44,6 +46,7 @@ impl Case {
             position: 0,
             cache_type: CacheType::F16,
             magnitude: 1.0,
+            subnormal_scales: false,
             shard_rows: usize::MAX,
             misalignment: 0,
             coverage: Coverage::Default,
@@ -161,12 +164,12 @@ fn frequencies(rotated: usize) -> Vec<f32> {
     (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect()
 }
 
-fn look_up(g: &mut Builder, dtype: DType, rows: usize, columns: usize) -> Value {
+pub(super) fn look_up(g: &mut Builder, dtype: DType, rows: usize, columns: usize) -> Value {
     let table = g.weight(dtype, rows, columns);
     g.embed(table)
 }
 
-fn norm(g: &mut Builder, x: Value, dtype: DType, run: usize) -> Value {
+pub(super) fn norm(g: &mut Builder, x: Value, dtype: DType, run: usize) -> Value {
     let gain = g.weight(dtype, 1, run);
     g.rms_norm(x, Norm::new(gain, 0.01))
 }
@@ -186,7 +189,7 @@ fn experts(g: &mut Builder, [gate, up, down]: [DType; 3], width: usize, hidden: 
     Experts::new(gate, up, g.weight(down, count * width, hidden), count)
 }
 
-fn project(g: &mut Builder, x: Value, dtype: DType, rows: usize) -> Value {
+pub(super) fn project(g: &mut Builder, x: Value, dtype: DType, rows: usize) -> Value {
     let weight = g.weight(dtype, rows, g.width(x));
     g.matmul(x, weight)
 }
@@ -198,6 +201,14 @@ fn product(dtype: DType, rows: usize, columns: usize, tokens: usize, note: &str)
     })
 }
 
+pub(super) fn awkward_columns(dtype: DType) -> usize {
+    match dtype.block_weights() {
+        1 => 556,
+        32 => 17 * 32,
+        block => 3 * block,
+    }
+}
+
 pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     Ok([formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?].concat())
 }
@@ -206,11 +217,7 @@ pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
 fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for &dtype in dtypes {
-        let columns = match dtype.block_weights() {
-            1 => 556,
-            32 => 17 * 32,
-            block => 3 * block,
-        };
+        let columns = awkward_columns(dtype);
         let whole = product(dtype, 131, columns, 1, "")?.in_every_variant();
         // Inputs and sums far beyond the 65,504 of half precision.
         let large = Case { magnitude: 1e5, ..product(dtype, 131, columns, 37, ", large sums")?.in_every_variant() };
@@ -220,12 +227,21 @@ fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
         };
         if quick && dtype != DType::Q4_K {
             // Mat-vec and the embedding use all that the other kernels do of a format.
-            let large = [DType::F16, DType::Q8_0, DType::Q6_K, DType::IQ3_S].contains(&dtype).then_some(large);
+            let large =
+                [DType::F16, DType::Q8_0, DType::Q2_K, DType::Q6_K, DType::IQ3_S].contains(&dtype).then_some(large);
             cases.extend(
                 [shifted(1)?].into_iter().chain(large).map(|case| Case { coverage: Coverage::EveryKernel, ..case }),
             );
         } else {
             cases.extend([whole, large, shifted(1)?, shifted(2)?, shifted(4)?]);
+        }
+        if dtype.subnormal_size().is_some() {
+            // These take the pipelines of the cases above.
+            let faint = |tokens| product(dtype, 131, columns, tokens, ", subnormal scales");
+            let batches: &[usize] = if quick && dtype != DType::Q4_K { &[] } else { &[1, 37] };
+            for &tokens in batches {
+                cases.push(Case { subnormal_scales: true, coverage: Coverage::EveryKernel, ..faint(tokens)? });
+            }
         }
         let embed = Case::new(format!("embed {dtype}"), 23, |g| look_up(g, dtype, 13, columns))?;
         cases.push(Case { misalignment: 3, shard_rows: 5, ..embed });
@@ -265,28 +281,42 @@ fn fusions() -> Result<Vec<Case>> {
         let case = Case::new(format!("layer with {extra:?}"), tokens, |g| layer.build(g))?;
         cases.push(Case { position: 50, cache_type, ..case });
     }
+    // Attention norms and rotates a single token's heads itself.
+    for (pairing, size, position) in [(Pairing::Halves, 128, 70), (Pairing::Adjacent, 40, 0)] {
+        let heads = Heads::new(4, 2, size);
+        let layer = Layer { extra: Extra::HeadNorms, heads, rotated: size, pairing, ..plain };
+        let case = Case::new(format!("new heads of {size}, {pairing:?}"), 1, |g| {
+            let x = g.input(layer.width);
+            layer.attention(g, x)
+        })?;
+        cases.push(Case { position, ..case.in_every_variant() });
+    }
     Ok(cases)
 }
 
-/// The routes come from inputs of their own, so that rounding cannot change them.
+/// Seven experts from `first` on, of `total`. The routes come from inputs of their own, so that rounding
+/// cannot change them.
+pub(super) fn mixture(note: &str, tokens: usize, dtypes: [DType; 3], total: usize, first: usize) -> Result<Case> {
+    Case::new(format!("experts{note}"), tokens, |g| {
+        let (x, logits) = (g.input(96), g.input(total));
+        let routes = g.route(logits, 3, first == 0);
+        let (h, held) = (norm(g, x, DType::F32, 96), experts(g, dtypes, 96, 160, 7));
+        let h = g.mixture(h, routes, Experts { first, total, ..held });
+        let h = g.scale(h, 3.0);
+        g.add(x, h)
+    })
+}
+
 fn mixtures() -> Result<Vec<Case>> {
-    let case = |note: &str, tokens, dtypes, total: usize, first: usize| {
-        Case::new(format!("experts{note}"), tokens, |g| {
-            let (x, logits) = (g.input(96), g.input(total));
-            let routes = g.route(logits, 3, first == 0);
-            let (h, held) = (norm(g, x, DType::F32, 96), experts(g, dtypes, 96, 160, 7));
-            let h = g.mixture(h, routes, Experts { first, total, ..held });
-            let h = g.scale(h, 3.0);
-            g.add(x, h)
-        })
-    };
     let (alike, mixed) = ([DType::Q8_0, DType::Q8_0, DType::Q4_0], [DType::Q8_0, DType::F16, DType::Q4_0]);
     Ok(vec![
-        case("", 1, alike, 7, 0)?.in_every_variant(),
-        case("", 7, alike, 7, 0)?,
-        case("", 90, alike, 7, 0)?.in_every_variant(),
-        Case { shard_rows: 330, ..case(", 7 of 70, in shards", 1, alike, 70, 60)? },
-        Case { shard_rows: 330, misalignment: 2, ..case(", 7 of 11, of mixed formats", 45, mixed, 11, 2)? },
+        mixture("", 1, alike, 7, 0)?.in_every_variant(),
+        mixture("", 2, alike, 7, 0)?,
+        mixture(", 7 of 11", 3, alike, 11, 4)?,
+        mixture("", 7, alike, 7, 0)?,
+        mixture("", 90, alike, 7, 0)?.in_every_variant(),
+        Case { shard_rows: 330, ..mixture(", 7 of 70, in shards", 1, alike, 70, 60)? },
+        Case { shard_rows: 330, misalignment: 2, ..mixture(", 7 of 11, of mixed formats", 45, mixed, 11, 2)? },
     ])
 }
 
@@ -314,7 +344,7 @@ fn attention() -> Result<Vec<Case>> {
 }
 
 /// The kernels for nodes that are not fused.
-fn on_their_own() -> Result<Vec<Case>> {
+pub(super) fn on_their_own() -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for (dtype, run, runs) in [(DType::F32, 556, 1), (DType::F16, 12, 5), (DType::BF16, 4100, 1)] {
         cases.push(Case::new(format!("norm {dtype} {runs}x{run}"), 11, |g| {
@@ -341,6 +371,12 @@ fn on_their_own() -> Result<Vec<Case>> {
         g.gated(h, b, Activation::Gelu)
     })?;
     cases.push(Case { magnitude: 200.0, ..pointwise });
+    for (experts, count, normalise) in [(128, 8, true), (1000, 64, false), (5, 5, true)] {
+        cases.push(Case::new(format!("route to {count} of {experts}"), 9, |g| {
+            let logits = g.input(experts);
+            g.route(logits, count, normalise)
+        })?);
+    }
     for (width, count) in [(5003, 1), (5003, 40), (70, 64), (3, 3)] {
         cases.push(Case::new(format!("top {count} of {width}"), 2, |g| {
             let x = g.input(width);

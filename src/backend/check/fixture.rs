@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::Case;
 use crate::{
-    DType, Error, Result,
+    Error, Result,
     backend::{BUFFER_ALIGNMENT, Backend, Bindings, Buffer, Cache, Program, Shard, Step, Transfer, cpu},
     graph::{Op, Weight},
     plan::cut_rows,
@@ -35,6 +35,7 @@ impl Data {
                 // Products keep the size of their inputs, as in a trained model.
                 let multiplies = matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. });
                 let size = if multiplies { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
+                let size = case.subnormal_scales.then(|| weight.dtype.subnormal_size()).flatten().unwrap_or(size);
                 weights.insert(weight.id, random_weights(weight, size, &mut random));
             }
             if let Op::Embed { vocabulary: size, .. } = node.op {
@@ -66,23 +67,14 @@ fn context(case: &Case) -> usize {
     case.position + case.tokens + 5
 }
 
-/// Random bytes, of the blocks whose largest weight is near `size`. That needs no encoder, and
-/// reaches every bit of a format.
+/// Drawn from a small pool of blocks, since finding one of the right size takes many tries.
 fn random_weights(weight: Weight, size: f32, random: &mut Rng) -> Vec<u8> {
-    let dtype: DType = weight.dtype;
-    let mut decoded = vec![0.0; dtype.block_weights()];
-    let mut pool = Vec::new();
-    while pool.len() < 61 {
-        let mut block = vec![0; dtype.bytes(decoded.len())];
-        random.fill(&mut block);
-        dtype.decode(&block, &mut decoded);
-        if decoded.iter().all(|it| it.abs() <= size) && decoded.iter().any(|it| it.abs() >= size / 4.0) {
-            pool.push(block);
-        }
-    }
+    const POOL: usize = 61;
+    let pool = weight.dtype.random_blocks(POOL, size, random);
+    let blocks = Vec::from_iter(pool.chunks(pool.len() / POOL));
     let mut bytes = Vec::with_capacity(weight.bytes());
     while bytes.len() < weight.bytes() {
-        bytes.extend_from_slice(&pool[random.usize(..pool.len())]);
+        bytes.extend_from_slice(blocks[random.usize(..POOL)]);
     }
     bytes
 }

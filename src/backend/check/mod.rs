@@ -2,6 +2,8 @@
 
 mod cases;
 mod fixture;
+mod probes;
 
 pub(super) use cases::{Case, Coverage, Extra, Layer, table};
 pub(super) use fixture::{Data, Fixture, deviation};
+pub(super) use probes::Subject;

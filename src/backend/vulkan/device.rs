@@ -100,8 +100,10 @@ fn create(physical: &Physical, statistics: bool) -> ash::prelude::VkResult<ash::
     let queues: Vec<_> = families.map(queue).collect();
 
     let core = vk::PhysicalDeviceFeatures::default().shader_storage_buffer_array_dynamic_indexing(true);
-    let mut core12 =
-        vk::PhysicalDeviceVulkan12Features::default().shader_float16(matrices).vulkan_memory_model(matrices);
+    let mut core12 = vk::PhysicalDeviceVulkan12Features::default()
+        .shader_float16(matrices)
+        .shader_int8(hardware.matrices.is_some_and(|units| units.integer_k.is_some()))
+        .vulkan_memory_model(matrices);
     let mut sizes = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
         .subgroup_size_control(true)
         .compute_full_subgroups(true);

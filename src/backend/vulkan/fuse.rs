@@ -1,9 +1,6 @@
 //! Joins the nodes of a graph into the larger steps that kernels carry out.
 
-use super::{
-    steps::{Adjustment, Finish, Fused, Outlet, Product, Rotation, Target},
-    variants::MAX_VECTOR_TOKENS,
-};
+use super::steps::{Adjustment, Finish, Fused, Mixture, NewHeads, Outlet, Product, Rotation, Router, Target};
 use crate::{
     backend::CacheType,
     graph::{Graph, Heads, Norm, Op, Value, Weight},
@@ -63,7 +60,10 @@ impl Fuser<'_> {
                 if steps.is_empty() || self.cache_type != CacheType::F16 {
                     steps.push(Fused::Store { k, v, heads, cache });
                 }
-                steps.push(Fused::Attend { q, heads, cache, out });
+                let absorbed = steps.last().and_then(|step| self.as_new_heads(step));
+                steps.truncate(steps.len() - usize::from(absorbed.is_some()));
+                let (raw_q, new_heads) = absorbed.unzip();
+                steps.push(Fused::Attend { q: raw_q.unwrap_or(q), new_heads, heads, cache, out });
                 return steps;
             }
             _ => self.draining(op, outlet),
@@ -81,7 +81,11 @@ impl Fuser<'_> {
             Op::RmsNorm { x, norm } => Some(Fused::Norm { x, norm, outlet }),
             Op::Mixture { x, routes, experts } => {
                 let (x, norm) = self.through_norm(x);
-                Some(Fused::Mixture { x, norm, routes, experts, outlet })
+                let router = match self.private(routes) {
+                    Some(&Op::Route { x: logits, normalise, .. }) => Some(Router { logits, normalise }),
+                    _ => None,
+                };
+                Some(Fused::Mixture(Mixture { x, norm, routes, router, experts, outlet }))
             }
             _ => None,
         }
@@ -117,6 +121,19 @@ impl Fuser<'_> {
         Some(product.into_iter().chain([Fused::FinishHeads { parts, adjustment, rotation, heads, cache }]).collect())
     }
 
+    /// The raw queries, and the rest of what attention needs, if it can do the work of `step` itself. It
+    /// can for a single token, whose key no other query needs, where each head has a norm of its own.
+    fn as_new_heads(&self, step: &Fused) -> Option<(Value, NewHeads)> {
+        let &Fused::FinishHeads { ref parts, adjustment: Adjustment::Norms(norms), rotation, heads, .. } = step else {
+            return None;
+        };
+        let [(q, _), (k, Target::Keys)] = parts[..] else { return None };
+        let by_head = norms.iter().all(|norm| norm.gain.columns == heads.size);
+        // A lane holds eight dimensions, and turns all or none of them.
+        let in_eights = self.graph.width(rotation.angles).is_multiple_of(8);
+        (self.tokens == 1 && by_head && in_eights).then_some((q, NewHeads { k, norms, rotation }))
+    }
+
     /// The values before the biases or norms that one kernel can apply to them all.
     fn adjusted(&self, [q, k, v]: [Value; 3], head_size: usize) -> ([Value; 3], Adjustment) {
         let whole = |value, norm: Norm| norm.gain.columns == self.graph.width(value);
@@ -141,13 +158,11 @@ impl Fuser<'_> {
         Fused::Product(Product { x, norm, finish })
     }
 
-    /// Only the mat-vec kernel applies a norm. For a prompt, norming once is cheaper.
+    /// The mat-vec kernel applies a norm of whole rows, and so does the conversion of a prompt's input.
     fn through_norm(&self, value: Value) -> (Value, Option<Norm>) {
         let node = self.graph.node(value);
         match node.op {
-            Op::RmsNorm { x, norm } if self.tokens <= MAX_VECTOR_TOKENS && norm.gain.columns == node.width => {
-                (x, Some(norm))
-            }
+            Op::RmsNorm { x, norm } if norm.gain.columns == node.width => (x, Some(norm)),
             _ => (value, None),
         }
     }

@@ -2,7 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::{
+    env,
     ffi::{CStr, c_void},
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -34,9 +36,7 @@ pub(super) struct Instance {
 impl Instance {
     pub fn new(validation: Option<&Validation>) -> Result<Arc<Self>> {
         let no_gpu = |reason| Error::NoGpu { reason };
-        // SAFETY: the system's Vulkan loader is trusted to initialise soundly, and `entry` outlives
-        // every call through it.
-        let entry = unsafe { ash::Entry::load() }
+        let entry = load()
             .map_err(|error| no_gpu(format!("cannot open the Vulkan loader ({error}); install your GPU's driver")))?;
         // SAFETY: a query with no arguments.
         let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.unwrap_or_default();
@@ -84,6 +84,24 @@ impl Instance {
         self.messenger = Some((unsafe { utils.create_debug_utils_messenger(&info, None) }?, validation.clone()));
         Ok(())
     }
+}
+
+/// Opens the system's Vulkan loader.
+fn load() -> Result<ash::Entry, ash::LoadingError> {
+    let sdk = env::var_os("VULKAN_SDK").map(PathBuf::from);
+    let elsewhere = if cfg!(target_os = "macos") { loaders_on_macos(sdk) } else { Vec::new() };
+    // SAFETY: the system's Vulkan loader is trusted to initialise soundly, and the entry outlives every
+    // call through it.
+    unsafe {
+        ash::Entry::load().or_else(|error| elsewhere.iter().find_map(|it| ash::Entry::load_from(it).ok()).ok_or(error))
+    }
+}
+
+/// Where the SDK and Homebrew put the loader. macOS searches none of these.
+fn loaders_on_macos(sdk: Option<PathBuf>) -> Vec<PathBuf> {
+    let prefixes =
+        sdk.into_iter().filter(|sdk| sdk.is_absolute()).chain(["/usr/local", "/opt/homebrew"].map(PathBuf::from));
+    prefixes.map(|prefix| prefix.join("lib/libvulkan.1.dylib")).collect()
 }
 
 fn enabled_setting(name: &CStr) -> vk::LayerSettingEXT<'_> {

@@ -46,6 +46,9 @@ pub(super) enum Constant {
     Ring,
     Gelu,
     Routing,
+    Experts,
+    Normalise,
+    NativeScales,
 }
 
 /// A shader with its constants chosen: what becomes one pipeline.
@@ -64,10 +67,6 @@ impl Kernel {
     pub fn with(mut self, constant: Constant, value: impl Word) -> Self {
         self.constants.insert(constant, value.word());
         self
-    }
-
-    pub fn reading(self, format: DType) -> Self {
-        Self { format: Some(format), ..self }
     }
 
     /// Uses subgroup operations, at this size, on a device that has them.

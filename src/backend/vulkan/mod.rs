@@ -1,7 +1,8 @@
 //! The Vulkan backend.
 //!
 //! A graph is fused (`fuse`), given scratch (`scratch`), turned into dispatches (`lower`) of the
-//! chosen kernels (`variants`, `tune`), given barriers (`schedule`) and recorded (`program`).
+//! chosen kernels (`variants`, `tune`), given barriers (`schedule`) and recorded (`program`). No family of
+//! kernels is used before it has given right results on the device (`trust`).
 
 mod ceilings;
 mod commands;
@@ -9,14 +10,17 @@ mod descriptors;
 mod device;
 mod disk_cache;
 mod fuse;
+mod hardware;
 mod instance;
 mod kernel;
 mod lower;
 mod memory;
 mod physical;
 mod pipelines;
+mod probe;
 mod profile;
 mod program;
+mod quirks;
 mod schedule;
 mod scratch;
 mod select;
@@ -27,6 +31,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod transfer;
+mod trust;
 mod tune;
 mod tuning;
 mod variants;
@@ -48,7 +53,9 @@ pub use tune::{Timing, Trial};
 use self::{
     device::Device,
     disk_cache::CacheFile,
+    hardware::{Feature, Hardware},
     instance::Instance,
+    lower::Lowered,
     physical::Physical,
     pipelines::Pipelines,
     profile::Profiler,
@@ -56,11 +63,12 @@ use self::{
     schedule::{Command, Pace},
     select::Setting,
     transfer::Copier,
+    trust::Trust,
     tuning::Tuning,
     variants::{Problem, Variant},
 };
 use super::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Transfer};
-use crate::{Error, HostRegion, Result, error::require, graph::Graph, threads, units::MIB};
+use crate::{Error, HostRegion, Result, error::require, graph::Graph, host::os, threads, units::MIB};
 
 /// Which Vulkan devices to open, and how.
 #[derive(Clone, Debug)]
@@ -71,17 +79,36 @@ pub struct VulkanOptions {
     pub devices: Option<String>,
     /// Runs under the validation layer, and collects its messages here.
     pub validation: Option<Validation>,
-    /// Where compiled pipelines and tuned kernels are kept: `VKINFER_CACHE`, or else `vkinfer` in the
-    /// user's cache folder. With `None` no file is touched.
+    /// Where compiled pipelines, tuned kernels and verdicts on the driver are kept: `VKINFER_CACHE`, or else
+    /// `vkinfer` in the user's cache folder. With `None` no file is touched.
     pub cache_folder: Option<PathBuf>,
+    /// Which kernels may be used.
+    pub kernels: Kernels,
     /// Keeps what the driver says about each pipeline, for [`VulkanBackend::kernel_statistics`].
     #[doc(hidden)]
     pub statistics: bool,
 }
 
+/// Which kernels a device may use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernels {
+    /// The fastest that give right results on it.
+    #[default]
+    Auto,
+    /// Only those without matrix units, integer dot products or subgroup operations.
+    Safe,
+}
+
 impl Default for VulkanOptions {
     fn default() -> Self {
-        Self { devices: None, validation: None, cache_folder: disk_cache::default_folder(), statistics: false }
+        Self {
+            devices: None,
+            validation: None,
+            cache_folder: disk_cache::default_folder(),
+            kernels: Kernels::Auto,
+            statistics: false,
+        }
     }
 }
 
@@ -124,13 +151,18 @@ pub struct VulkanBackend {
     pipelines: Arc<Pipelines>,
     copier: Copier,
     tuning: Tuning,
+    trust: Trust,
     pace: Arc<Pace>,
     profiler: Profiler,
 }
 
 impl VulkanBackend {
-    fn open(physical: Physical, options: &VulkanOptions) -> Result<Self> {
+    fn open(mut physical: Physical, options: &VulkanOptions) -> Result<Self> {
         let _span = tracing::info_span!("create device", index = physical.info.index).entered();
+        if options.kernels == Kernels::Safe {
+            physical.hardware = physical.hardware.without(Feature::OPTIONAL);
+        }
+        let trust = Trust::load(&physical, options.cache_folder.as_deref());
         let file = |kind| Some(CacheFile::new(options.cache_folder.as_ref()?, &physical.identity, kind));
         // A pipeline from the cache may come without its statistics.
         let (pipelines, tuning) = (file("pipelines").filter(|_| !options.statistics), file("tuning"));
@@ -139,6 +171,7 @@ impl VulkanBackend {
         let capabilities = Capabilities {
             name: device.name.clone(),
             unified_memory: info.device_type == DeviceType::Integrated,
+            own_heap: info.device_type == DeviceType::Integrated,
             max_buffer: device.max_buffer(),
             max_binding: device.max_buffer().min(limits.max_storage_buffer_range as usize / 16 * 16),
             import_alignment: info.import_alignment,
@@ -147,7 +180,11 @@ impl VulkanBackend {
         };
         let (copier, pace, profiler) = Default::default();
         let pipelines = Pipelines::new(&device, pipelines)?;
-        Ok(Self { device, capabilities, pipelines, copier, tuning: Tuning::load(tuning), pace, profiler })
+        let it = Self { device, capabilities, pipelines, copier, tuning: Tuning::load(tuning), trust, pace, profiler };
+        for avoided in it.avoided_features() {
+            tracing::info!("{} runs without {avoided}", it.device.name);
+        }
+        Ok(it)
     }
 
     /// What the device is, as of when it was opened.
@@ -176,18 +213,29 @@ impl VulkanBackend {
     }
 
     fn choose(&self, problem: Problem) -> Variant {
-        self.tuning.choose(problem, &self.device.physical.hardware.candidates(problem))
+        self.tuning.choose(problem, &self.trust.hardware().candidates(problem))
     }
 
+    /// Compiles with the caller's choice of kernels, tried or not.
     fn compile_with(
         &self,
         graph: &Graph,
         bindings: &Bindings,
+        hardware: Hardware,
         choose: &mut dyn FnMut(Problem) -> Variant,
+    ) -> Result<Box<dyn Program>> {
+        self.record(graph, bindings, || lower::lower(graph, bindings, hardware, choose))
+    }
+
+    fn record(
+        &self,
+        graph: &Graph,
+        bindings: &Bindings,
+        lower: impl FnOnce() -> Result<Lowered>,
     ) -> Result<Box<dyn Program>> {
         let _span = tracing::debug_span!("record", tokens = bindings.tokens).entered();
         let limits = bindings.check(graph, &self.capabilities, self.scratch_bytes(graph, bindings.tokens))?;
-        let mut lowered = lower::lower(graph, bindings, self.device.physical.hardware, choose)?;
+        let mut lowered = lower()?;
         // Kernels read the step from a copy in the scratch, since host memory may be across a bus.
         let header = self.allocate_host(lowered.header.len())?;
         header.host()?.write()?.copy_from_slice(&lowered.header);
@@ -204,11 +252,14 @@ impl Backend for VulkanBackend {
 
     /// Keeps a reserve for the driver's own needs, and a larger one where it gives no budget.
     fn free_memory(&self) -> usize {
-        let total = self.info().memory_bytes;
-        match self.device.physical.budget() {
+        let Device { physical, held_in_vram, .. } = &*self.device;
+        let total = physical.info.memory_bytes;
+        let free = match physical.budget() {
             Some(budget) => budget.saturating_sub((total / 32).min(256 * MIB)),
-            None => (total - total / 8).saturating_sub(self.device.held_in_vram.load(Relaxed)),
-        }
+            None => (total - total / 8).saturating_sub(held_in_vram.load(Relaxed)),
+        };
+        // Such a heap is the RAM that other programs use too, whatever the driver says of it.
+        if physical.heap_is_ram() { free.min(os::available_memory() / 8 * 7) } else { free }
     }
 
     fn free_host_memory(&self) -> usize {
@@ -248,7 +299,7 @@ impl Backend for VulkanBackend {
     }
 
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
-        self.compile_with(graph, bindings, &mut |problem| self.choose(problem))
+        self.record(graph, bindings, || self.lower_onto_trusted_kernels(graph, bindings))
     }
 }
 

@@ -3,13 +3,14 @@
 
 use std::{ffi::CStr, ops::RangeInclusive, sync::Arc};
 
-use ash::{ext, khr, vk};
+use ash::{ext, khr, nv, vk};
 
 use super::{
+    hardware::{Class, Hardware, MatrixUnits},
     instance::Instance,
     kernel::STORAGE_BUFFERS,
+    quirks::Traits,
     select::{DeviceInfo, DeviceType},
-    variants::{Class, Hardware, MatrixShape},
 };
 use crate::{Error, Result};
 
@@ -18,7 +19,9 @@ pub(super) struct Physical {
     pub instance: Arc<Instance>,
     pub raw: vk::PhysicalDevice,
     pub info: DeviceInfo,
+    /// What it offers, less what it is known to get wrong.
     pub hardware: Hardware,
+    pub traits: Traits,
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
     pub max_allocation: usize,
@@ -39,6 +42,7 @@ struct Report {
     import: vk::PhysicalDeviceExternalMemoryHostPropertiesEXT<'static>,
     sizes: vk::PhysicalDeviceSubgroupSizeControlProperties<'static>,
     dots: vk::PhysicalDeviceShaderIntegerDotProductProperties<'static>,
+    multiprocessors: vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV<'static>,
     has_core: vk::PhysicalDeviceFeatures,
     has_core12: vk::PhysicalDeviceVulkan12Features<'static>,
     has_sizes: vk::PhysicalDeviceSubgroupSizeControlFeatures<'static>,
@@ -102,11 +106,15 @@ impl Physical {
             lacks: lacks.into_iter().find(|(missing, _)| *missing).map(|(_, what)| what),
         };
         let compute_family = compute_family.unwrap_or(0);
+        let offered = report.hardware(&properties, report.matrix_units(instance, raw));
+        let traits = report.traits(&info.name, &offered);
+        let hardware = Hardware { fast_half_sums: traits.has_fast_half_sums(), ..offered };
         let mut physical = Self {
             instance: instance.clone(),
             raw,
             identity: format!("{} {} {} {}", info.uuid, info.name, info.driver, properties.driver_version),
-            hardware: report.hardware(&properties, report.matrix_shape(instance, raw)),
+            hardware: hardware.without(traits.quirks().map(|quirk| quirk.feature)),
+            traits,
             info,
             limits: properties.limits,
             memory,
@@ -127,6 +135,11 @@ impl Physical {
     /// What is left of the device's own memory, where the driver says.
     pub fn budget(&self) -> Option<usize> {
         self.heap_budget(main_heap(&self.memory))
+    }
+
+    /// Whether it is an integrated GPU with no memory set aside for it. One that has some lists a second heap.
+    pub fn heap_is_ram(&self) -> bool {
+        self.info.device_type == DeviceType::Integrated && self.memory.memory_heap_count == 1
     }
 
     /// What is left of the heap that imports count against. Exceeding it can lose the device.
@@ -173,6 +186,9 @@ impl Report {
         if offers(extensions, khr::cooperative_matrix::NAME) {
             features = features.push_next(&mut it.has_matrices);
         }
+        if offers(extensions, nv::shader_sm_builtins::NAME) {
+            properties = properties.push_next(&mut it.multiprocessors);
+        }
         // SAFETY: the device has Vulkan 1.2, and offers the extension of each chained structure.
         unsafe {
             instance.raw.get_physical_device_properties2(raw, &mut properties);
@@ -199,8 +215,9 @@ impl Report {
         usable.then_some(sizes)
     }
 
-    /// The largest shape that multiplies f16 and sums in f32.
-    fn matrix_shape(&self, instance: &Instance, raw: vk::PhysicalDevice) -> Option<MatrixShape> {
+    /// The largest shape that multiplies f16 and sums in f32, and what else works at that shape.
+    fn matrix_units(&self, instance: &Instance, raw: vk::PhysicalDevice) -> Option<MatrixUnits> {
+        use vk::ComponentTypeKHR as Type;
         let needed =
             [self.has_matrices.cooperative_matrix, self.has_core12.shader_float16, self.has_core12.vulkan_memory_model];
         if needed.contains(&0) {
@@ -209,17 +226,30 @@ impl Report {
         let matrices = khr::cooperative_matrix::Instance::new(&instance.entry, &instance.raw);
         // SAFETY: the device offers the extension, or its feature would not have been read.
         let shapes = unsafe { matrices.get_physical_device_cooperative_matrix_properties(raw) }.ok()?;
-        let usable = shapes.into_iter().filter(|it| {
-            [it.a_type, it.b_type] == [vk::ComponentTypeKHR::FLOAT16; 2]
-                && [it.c_type, it.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2]
-                && it.scope == vk::ScopeKHR::SUBGROUP
-                && it.saturating_accumulation == 0
-                && [it.m_size, it.n_size, it.k_size].iter().all(|size| [8, 16].contains(size))
-        });
-        usable.map(|it| MatrixShape { m: it.m_size, n: it.n_size, k: it.k_size }).max_by_key(|it| it.m * it.n * it.k)
+        let multiplying = |factors: Type, sums: Type| {
+            let suits = move |it: &&vk::CooperativeMatrixPropertiesKHR<'_>| {
+                [it.a_type, it.b_type, it.c_type, it.result_type] == [factors, factors, sums, sums]
+                    && it.scope == vk::ScopeKHR::SUBGROUP
+                    && it.saturating_accumulation == 0
+            };
+            shapes.iter().filter(suits).map(|it| [it.m_size, it.n_size, it.k_size])
+        };
+        let usable =
+            multiplying(Type::FLOAT16, Type::FLOAT32).filter(|it| it.iter().all(|size| [8, 16].contains(size)));
+        let [m, n, k] = usable.max_by_key(|[m, n, k]| m * n * k)?;
+        let of_bytes =
+            multiplying(Type::SINT8, Type::SINT32).filter(|it| it[..2] == [m, n] && [8, 16, 32].contains(&it[2]));
+        Some(MatrixUnits {
+            m,
+            n,
+            k,
+            half_sums: multiplying(Type::FLOAT16, Type::FLOAT16).any(|shape| shape == [m, n, k]),
+            integer_k: of_bytes.map(|[_, _, k]| k).max().filter(|_| self.has_core12.shader_int8 != 0),
+            attention: true,
+        })
     }
 
-    fn hardware(&self, properties: &vk::PhysicalDeviceProperties, matrices: Option<MatrixShape>) -> Hardware {
+    fn hardware(&self, properties: &vk::PhysicalDeviceProperties, matrices: Option<MatrixUnits>) -> Hardware {
         let driver = self.core12.driver_id;
         let class = match properties.vendor_id {
             _ if [vk::DriverId::MESA_LLVMPIPE, vk::DriverId::GOOGLE_SWIFTSHADER].contains(&driver) => Class::Software,
@@ -235,12 +265,6 @@ impl Report {
             _ => 32,
         };
         let subgroup = self.subgroup_sizes().map(|sizes| wanted.max(*sizes.start()).min(*sizes.end()));
-        // AMD's own drivers offer matrices on cards with no such units. Those came with RDNA 3, as
-        // did dot products of mixed signs.
-        let emulated = [vk::DriverId::AMD_PROPRIETARY, vk::DriverId::AMD_OPEN_SOURCE].contains(&driver)
-            && self.dots.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == 0;
-        // lavapipe keeps a row of a matrix in each subgroup, and crashes while compiling if their sizes differ.
-        let compiles = |shape: &MatrixShape| driver != vk::DriverId::MESA_LLVMPIPE || subgroup == Some(shape.m);
         Hardware {
             class,
             subgroup,
@@ -254,7 +278,25 @@ impl Report {
             shared_bytes: properties.limits.max_compute_shared_memory_size,
             integer_dot: self.has_dots.shader_integer_dot_product != 0,
             fast_integer_dot: self.dots.integer_dot_product4x8_bit_packed_signed_accelerated != 0,
-            matrices: matrices.filter(|shape| subgroup.is_some() && !emulated && compiles(shape)),
+            matrices: matrices.filter(|_| subgroup.is_some()),
+            fast_half_sums: false,
+            native_scales: true,
+            tiles: true,
+        }
+    }
+
+    fn traits(&self, name: &str, offered: &Hardware) -> Traits {
+        Traits {
+            name: name.to_owned(),
+            class: offered.class,
+            driver: self.core12.driver_id,
+            // Unless halves have a mode of their own, asking for it would change singles too.
+            preserves_subnormals: self.core12.shader_denorm_preserve_float16 != 0
+                && self.core12.denorm_behavior_independence != vk::ShaderFloatControlsIndependence::NONE,
+            subgroups_vary: !self.pins_subgroups() && self.sizes.min_subgroup_size != self.sizes.max_subgroup_size,
+            matrices_fill_subgroups: offered.matrices.is_none_or(|units| offered.subgroup == Some(units.m)),
+            fast_mixed_sign_dots: self.dots.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated != 0,
+            warps_per_multiprocessor: Some(self.multiprocessors.shader_warps_per_sm).filter(|&warps| warps > 0),
         }
     }
 }

@@ -90,7 +90,10 @@ impl Pipelines {
         let _span = tracing::debug_span!("compile", %kernel).entered();
         let action = format!("compiling {kernel}");
         let (device, failed) = (&self.device.raw, self.device.failed(&action));
-        let code = kernel.spirv().ok_or_else(|| Error::invalid_input(format!("there is no kernel {kernel}")))?;
+        let mut code = kernel.spirv().ok_or_else(|| Error::invalid_input(format!("there is no kernel {kernel}")))?;
+        if self.device.physical.traits.preserves_subnormals {
+            preserve_subnormal_halves(&mut code);
+        }
         let values: Vec<u32> = kernel.constants.values().copied().collect();
         let entry =
             |(index, &id): (u32, _)| vk::SpecializationMapEntry { constant_id: id as u32, offset: 4 * index, size: 4 };
@@ -136,6 +139,26 @@ impl Pipelines {
             }
         }
     }
+}
+
+/// Declares `DenormPreserve` for 16 bits. GLSL could say so only in a second build of every module.
+fn preserve_subnormal_halves(spirv: &mut Vec<u32>) {
+    const HEADER_WORDS: usize = 5;
+    const OP_ENTRY_POINT: u32 = 15;
+    const OP_EXECUTION_MODE: u32 = 16;
+    const OP_CAPABILITY: u32 = 17;
+    const MODE: u32 = 4459;
+    const CAPABILITY: u32 = 4464;
+    // An instruction's first word is its length, and then its opcode.
+    let after = |at: usize| at + (spirv[at] >> 16) as usize;
+    let mut entry_point = HEADER_WORDS;
+    while spirv[entry_point] & 0xffff != OP_ENTRY_POINT {
+        entry_point = after(entry_point);
+    }
+    let modes = after(entry_point);
+    let function = spirv[entry_point + 2];
+    spirv.splice(modes..modes, [4 << 16 | OP_EXECUTION_MODE, function, MODE, 16]);
+    spirv.splice(HEADER_WORDS..HEADER_WORDS, [2 << 16 | OP_CAPABILITY, CAPABILITY]);
 }
 
 impl Drop for Pipelines {

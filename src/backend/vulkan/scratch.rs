@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{fuse::fuse, steps::Fused, variants::MAX_VECTOR_TOKENS};
+use super::{fuse::fuse, steps::Fused};
 use crate::{
     backend::{BUFFER_ALIGNMENT, CacheType},
     graph::{Graph, Op, Value},
@@ -18,7 +18,7 @@ pub(super) struct Layout {
     /// The step and the tables, which are copied in from the host.
     pub header_bytes: usize,
     pub values: BTreeMap<Value, Range<usize>>,
-    /// A product's input in another format.
+    /// A product's input, normed or in another format.
     pub converted: Range<usize>,
     /// Partial sums. Work is split only as far as they fit.
     pub partials: Range<usize>,
@@ -37,10 +37,10 @@ pub(super) fn most_slots(picks: usize, experts: usize, tile_tokens: usize) -> us
     (picks + experts.min(picks) * (tile_tokens - 1)) / tile_tokens * tile_tokens
 }
 
-/// A layout only grows with the tokens, except where the fusions change.
+/// A layout only grows with the tokens, except that a single token is fused otherwise.
 pub(super) fn bytes_for_up_to(graph: &Graph, tokens: usize) -> usize {
     let layout = |tokens, cache_type| Layout::new(graph, &fuse(graph, tokens, cache_type), tokens).bytes;
-    let cases = [tokens, tokens.min(MAX_VECTOR_TOKENS)].into_iter();
+    let cases = [tokens, 1].into_iter();
     cases.flat_map(|tokens| [CacheType::F16, CacheType::Q8_0].map(|it| layout(tokens, it))).max().unwrap_or(0)
 }
 
@@ -69,6 +69,8 @@ impl Layout {
         let as_halves = |rows: usize, columns: usize| rows * (2 * columns + 128) + BUFFER_ALIGNMENT;
         for node in graph.nodes() {
             match node.op {
+                // Kernels that take their input in f32 need the norm's result whole.
+                Op::RmsNorm { .. } => converted = converted.max(4 * tokens * node.width),
                 Op::Mixture { routes, experts, .. } => {
                     let picks = tokens * graph.width(routes) / 2;
                     let between = (4 * picks * experts.down.columns).next_multiple_of(BUFFER_ALIGNMENT);

@@ -1,6 +1,6 @@
 //! Holds every kernel variant against the CPU, and tries each rung of the import ladder.
 
-use std::{collections::BTreeSet, io::Write, mem::discriminant};
+use std::{collections::BTreeSet, io::Write};
 
 use super::{VulkanBackend, variants::Variant};
 use crate::{
@@ -62,13 +62,13 @@ impl VulkanBackend {
         let (mut round, mut rounds) = (0, 1);
         while round < rounds {
             let mut used = BTreeSet::new();
-            let program = self.compile_with(&case.graph, &fixture.bindings, &mut |problem| {
+            let program = self.compile_with(&case.graph, &fixture.bindings, hardware, &mut |problem| {
                 let mut candidates = hardware.candidates(problem);
                 match case.coverage {
                     Coverage::Default => candidates.truncate(1),
                     Coverage::EveryKernel => {
                         candidates.sort();
-                        candidates.dedup_by_key(|variant| discriminant(variant));
+                        candidates.dedup_by_key(|variant| variant.shader());
                         candidates.retain(|it| case.tokens == 1 || !matches!(it, Variant::Vector { .. }));
                     }
                     Coverage::EveryVariant => {}

@@ -45,7 +45,7 @@ impl VulkanBackend {
             self.device.statistics,
             "{name} gives no statistics: its driver lacks VK_KHR_pipeline_executable_properties"
         );
-        let hardware = self.device.physical.hardware;
+        let hardware = self.trust.hardware();
         let (mut seen, mut wanted) = (BTreeSet::new(), Vec::new());
         let (mut round, mut rounds) = (0, 1);
         while round < rounds {

@@ -11,13 +11,7 @@ pub(super) enum Fused {
         norm: Norm,
         outlet: Outlet,
     },
-    Mixture {
-        x: Value,
-        norm: Option<Norm>,
-        routes: Value,
-        experts: Experts,
-        outlet: Outlet,
-    },
+    Mixture(Mixture),
     /// Adjusts queries, keys and perhaps values, and rotates the first two.
     FinishHeads {
         parts: Vec<(Value, Target)>,
@@ -33,9 +27,10 @@ pub(super) enum Fused {
         heads: Heads,
         cache: usize,
     },
-    /// Attends over a cache that already holds the step's keys and values.
+    /// Attends over a cache that already holds the step's values and, but for `new_heads`, its keys.
     Attend {
         q: Value,
+        new_heads: Option<NewHeads>,
         heads: Heads,
         cache: usize,
         out: Value,
@@ -56,6 +51,32 @@ pub(super) struct Product {
     /// What `x` goes through first.
     pub norm: Option<Norm>,
     pub finish: Finish,
+}
+
+pub(super) struct Mixture {
+    pub x: Value,
+    /// What `x` goes through first.
+    pub norm: Option<Norm>,
+    pub routes: Value,
+    /// What the routes are computed from, if this step is to do that.
+    pub router: Option<Router>,
+    pub experts: Experts,
+    pub outlet: Outlet,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Router {
+    pub logits: Value,
+    pub normalise: bool,
+}
+
+/// One token's keys which, like its queries, are still to be normed by head and rotated.
+#[derive(Clone, Copy)]
+pub(super) struct NewHeads {
+    pub k: Value,
+    /// Of the queries, and of the keys.
+    pub norms: [Norm; 2],
+    pub rotation: Rotation,
 }
 
 /// What becomes of the sums.
@@ -117,13 +138,17 @@ impl Fused {
         match *self {
             Self::Node(value) => (graph.node(value).op.inputs(), vec![value]),
             Self::Norm { x, outlet, .. } => draining(&[x], outlet),
-            Self::Mixture { x, routes, outlet, .. } => draining(&[x, routes], outlet),
+            Self::Mixture(Mixture { x, routes, router: None, outlet, .. }) => draining(&[x, routes], outlet),
+            Self::Mixture(Mixture { x, routes, router: Some(router), outlet, .. }) => {
+                (draining(&[x, router.logits], outlet).0, vec![routes, outlet.out])
+            }
             Self::FinishHeads { ref parts, rotation, .. } => (
                 parts.iter().map(|part| part.0).chain([rotation.angles]).collect(),
                 parts.iter().filter_map(|part| part.1.value()).collect(),
             ),
             Self::Store { k, v, .. } => (vec![k, v], vec![]),
-            Self::Attend { q, out, .. } => (vec![q], vec![out]),
+            Self::Attend { q, new_heads: None, out, .. } => (vec![q], vec![out]),
+            Self::Attend { q, new_heads: Some(new), out, .. } => (vec![q, new.k, new.rotation.angles], vec![out]),
             Self::Product(Product { x, ref finish, .. }) => match *finish {
                 Finish::Store { outlet, .. } => draining(&[x], outlet),
                 Finish::Gate { out, .. } => (vec![x], vec![out]),

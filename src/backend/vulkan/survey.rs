@@ -35,7 +35,7 @@ impl VulkanBackend {
             let bytes = tokens * cache_type.row_bytes(heads.cache_width());
             bindings.caches.insert(number, Cache::new(nowhere(bytes), nowhere(bytes)));
         }
-        let lowered = lower(graph, &bindings, self.device.physical.hardware, choose)?;
+        let lowered = lower(graph, &bindings, self.trust.hardware(), choose)?;
         Ok(lowered.commands.iter().filter_map(Command::as_dispatch).cloned().collect())
     }
 }

@@ -1,9 +1,9 @@
 //! Tests that must reach below the backend's interface.
 
 use super::{
+    hardware::{Class, Hardware},
     kernel::{Dispatch, Kernel, parameters},
     schedule::schedule,
-    variants::{Class, Hardware},
     *,
 };
 use crate::{
@@ -21,7 +21,7 @@ fn open_validated(cache_folder: Option<PathBuf>) -> (VulkanBackend, Validation) 
         devices: Some("0".into()),
         validation: Some(validation.clone()),
         cache_folder,
-        statistics: false,
+        ..Default::default()
     };
     let gpu = open(&options).expect("run the tests with ./dev test").remove(0);
     (Arc::into_inner(gpu).unwrap(), validation)

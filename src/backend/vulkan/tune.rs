@@ -4,8 +4,9 @@ use std::{path::Path, time::Instant};
 
 use super::{
     VulkanBackend,
+    hardware::Class,
     self_check::tolerance,
-    variants::{Class, MAX_VECTOR_TOKENS, Problem, Variant},
+    variants::{MAX_VECTOR_TOKENS, Problem, Variant},
 };
 use crate::{
     DType, Error, ModelFile, Result,
@@ -106,14 +107,16 @@ impl VulkanBackend {
         let _span = tracing::info_span!("tune", %problem).entered();
         let Workload { case, data, expected, repeats, bytes, flops } = self.workload(problem)?;
         let fixture = Fixture::new(self, &case, &data)?;
-        let candidates = self.device.physical.hardware.candidates(problem);
+        let hardware = self.trust.hardware();
+        let candidates = hardware.candidates(problem);
         let mut programs = Vec::new();
         for &variant in &candidates {
-            let checked =
-                self.compile_with(&case.graph, &fixture.bindings, &mut |_| variant).and_then(|mut program| {
+            let checked = self.compile_with(&case.graph, &fixture.bindings, hardware, &mut |_| variant).and_then(
+                |mut program| {
                     let right = deviation(&fixture.run(&mut *program)?, &expected) <= tolerance(&case, [&variant]);
                     Ok(right.then_some(program))
-                });
+                },
+            );
             programs.push(match checked {
                 Err(error @ Error::DeviceLost { .. }) => return Err(error),
                 other => other.ok().flatten(),

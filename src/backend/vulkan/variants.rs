@@ -1,45 +1,14 @@
 //! The shapes that kernels can take, and which to try first on each class of device.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::hardware::{Class, Hardware, MatrixUnits};
 use crate::{DType, backend::CacheType, graph::Heads};
 
 /// Up to this many tokens, reading the weights is all the cost, and the mat-vec kernel is used.
 pub(super) const MAX_VECTOR_TOKENS: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Class {
-    Amd,
-    Nvidia,
-    Intel,
-    Other,
-    /// Runs on the processor, and likes the opposite of what GPUs do.
-    Software,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct MatrixShape {
-    pub m: u32,
-    pub n: u32,
-    pub k: u32,
-}
-
-/// What the choice of kernels depends on.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Hardware {
-    pub class: Class,
-    /// The size that pipelines run at. Without one, sums go through shared memory.
-    pub subgroup: Option<u32>,
-    /// Whether they must ask for that size.
-    pub pins_subgroups: bool,
-    pub max_workgroup: u32,
-    pub shared_bytes: u32,
-    pub integer_dot: bool,
-    pub fast_integer_dot: bool,
-    pub matrices: Option<MatrixShape>,
-}
 
 /// Work whose best kernel may differ from other work's.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,31 +20,12 @@ pub(super) enum Problem {
 /// A family of kernels, with its sizes. `common.glsl` explains the fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Variant {
-    Vector {
-        workgroup: u32,
-        lanes: u32,
-        pairs: u32,
-        tokens: u32,
-        prefetch: bool,
-    },
+    Vector { workgroup: u32, lanes: u32, pairs: u32, tokens: u32, prefetch: bool },
     Tiled(Tile),
     Integer(Tile),
-    /// Four subgroups, each with this many matrices along the rows and along the tokens.
-    Cooperative {
-        row_blocks: u32,
-        token_blocks: u32,
-    },
-    Attend {
-        workgroup: u32,
-        lanes: u32,
-        queries: u32,
-        depth: u32,
-        split: bool,
-    },
-    AttendCooperative {
-        subgroups: u32,
-        depth: u32,
-    },
+    Cooperative(MatrixFormat, MatrixTile),
+    Attend { workgroup: u32, lanes: u32, queries: u32, depth: u32, split: bool },
+    AttendCooperative { subgroups: u32, depth: u32 },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -84,7 +34,6 @@ pub(super) struct Tile {
     pub tile_tokens: u32,
     pub pairs: u32,
     pub tokens: u32,
-    pub depth: u32,
 }
 
 impl Tile {
@@ -93,14 +42,52 @@ impl Tile {
     }
 }
 
-const fn tile([tile_pairs, tile_tokens]: [u32; 2], [pairs, tokens]: [u32; 2], depth: u32) -> Tile {
-    Tile { tile_pairs, tile_tokens, pairs, tokens, depth }
+/// What matrix units multiply and sum in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum MatrixFormat {
+    /// Halves, summed in f32.
+    Single,
+    /// Halves, summed in f16 over short runs.
+    Half,
+    Integer,
+}
+
+/// A workgroup has two subgroups along the rows, and `token_subgroups` along the tokens. Each has so many
+/// matrices along the rows, and along the tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct MatrixTile {
+    pub row_blocks: u32,
+    pub token_blocks: u32,
+    pub token_subgroups: u32,
+}
+
+impl MatrixTile {
+    pub fn subgroups(&self) -> u32 {
+        2 * self.token_subgroups
+    }
+
+    pub fn pairs(&self, units: MatrixUnits) -> u32 {
+        self.row_blocks * units.m
+    }
+
+    pub fn tokens(&self, units: MatrixUnits) -> u32 {
+        self.token_subgroups * self.token_blocks * units.n
+    }
+}
+
+const fn tile([tile_pairs, tile_tokens]: [u32; 2], [pairs, tokens]: [u32; 2]) -> Tile {
+    Tile { tile_pairs, tile_tokens, pairs, tokens }
+}
+
+const fn matrix_tile([row_blocks, token_blocks]: [u32; 2], token_subgroups: u32) -> MatrixTile {
+    MatrixTile { row_blocks, token_blocks, token_subgroups }
 }
 
 // From wide to narrow. The last of each fits the smallest device that Vulkan allows.
-const FLOAT_TILES: [Tile; 3] = [tile([64, 64], [4, 8], 1), tile([32, 32], [2, 4], 1), tile([32, 16], [2, 2], 1)];
-const INTEGER_TILES: [Tile; 3] = [tile([64, 64], [4, 8], 2), tile([32, 32], [2, 4], 2), tile([32, 16], [2, 2], 2)];
-const MATRIX_BLOCKS: [[u32; 2]; 3] = [[4, 4], [4, 2], [2, 1]];
+const TILES: [Tile; 3] = [tile([64, 64], [4, 8]), tile([32, 32], [2, 4]), tile([32, 16], [2, 2])];
+const MATRIX_TILES: [MatrixTile; 3] = [matrix_tile([4, 4], 2), matrix_tile([4, 2], 2), matrix_tile([2, 1], 2)];
+/// For kernels that hold their sums twice. Sixteen matrices a subgroup would not stay in registers.
+const LEAN_MATRIX_TILES: [MatrixTile; 3] = [matrix_tile([4, 2], 4), matrix_tile([4, 2], 2), matrix_tile([2, 1], 2)];
 
 impl Problem {
     /// Token counts are tuned in classes: 1, 2, 4, 8, 32, 128, and more.
@@ -131,7 +118,14 @@ impl fmt::Display for Variant {
             }
             Self::Tiled(tile) => format!("tiled {}x{}", 2 * tile.tile_pairs, tile.tile_tokens),
             Self::Integer(tile) => format!("int8 {}x{}", 2 * tile.tile_pairs, tile.tile_tokens),
-            Self::Cooperative { row_blocks, token_blocks } => format!("cooperative {row_blocks}x{token_blocks}"),
+            Self::Cooperative(format, tile) => {
+                let format = match format {
+                    MatrixFormat::Single => "",
+                    MatrixFormat::Half => " f16 sums",
+                    MatrixFormat::Integer => " int8",
+                };
+                format!("cooperative{format} {}x{}, {} subgroups", tile.row_blocks, tile.token_blocks, tile.subgroups())
+            }
             Self::Attend { workgroup, lanes, queries, depth, split } => {
                 format!("flash {queries}x{depth}, {lanes} of {workgroup} lanes{}", if split { ", split" } else { "" })
             }
@@ -140,27 +134,28 @@ impl fmt::Display for Variant {
     }
 }
 
-impl fmt::Display for Hardware {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let subgroups = self.subgroup.map_or("unused".into(), |size| format!("of {size}"));
-        let dots =
-            ["no", "emulated", "accelerated"][usize::from(self.integer_dot) * (1 + usize::from(self.fast_integer_dot))];
-        let matrices = self.matrices.map_or("no".into(), |MatrixShape { m, n, k }| format!("{m}x{n}x{k}"));
-        let (class, shared) = (self.class, self.shared_bytes);
-        write!(
-            f,
-            "{class:?} defaults, subgroups {subgroups}, {shared} shared bytes, {dots} int8 dots, {matrices} matrices"
-        )
-    }
-}
-
 impl Variant {
     /// The relative error that its number formats allow.
     pub fn tolerance(&self) -> f32 {
         match self {
-            Self::Integer(_) => 1.5e-2,
-            Self::Cooperative { .. } | Self::AttendCooperative { .. } => 3e-3,
-            _ => 0.0,
+            Self::Integer(_) | Self::Cooperative(MatrixFormat::Integer, _) => 1.5e-2,
+            Self::Cooperative(MatrixFormat::Half, _) => 6e-3,
+            Self::Cooperative(MatrixFormat::Single, _) | Self::AttendCooperative { .. } => 3e-3,
+            Self::Vector { .. } | Self::Tiled(_) | Self::Attend { .. } => 0.0,
+        }
+    }
+
+    /// The name of its shader, which all sizes of one family share.
+    pub fn shader(&self) -> &'static str {
+        match self {
+            Self::Vector { .. } => "matvec",
+            Self::Tiled(_) => "matmul",
+            Self::Integer(_) => "matmul_integer",
+            Self::Cooperative(MatrixFormat::Single, _) => "matmul_cooperative",
+            Self::Cooperative(MatrixFormat::Half, _) => "matmul_cooperative_half",
+            Self::Cooperative(MatrixFormat::Integer, _) => "matmul_cooperative_integer",
+            Self::Attend { .. } => "attention",
+            Self::AttendCooperative { .. } => "attention_cooperative",
         }
     }
 }
@@ -187,37 +182,6 @@ impl Hardware {
             }
         }
         variants
-    }
-
-    /// Invocations that keep the device busy. Work with fewer is split further.
-    pub fn busy_invocations(&self) -> usize {
-        if self.class == Class::Software { 512 } else { 32_768 }
-    }
-
-    /// Among how many teams attention's keys are shared at most. Those that get none still start.
-    pub fn most_key_splits(&self) -> usize {
-        if self.class == Class::Software { 64 } else { 256 }
-    }
-
-    /// How long around the expected end of a step the host polls for it. A software device starts
-    /// each dispatch sooner while no core is asleep.
-    pub fn polling(&self) -> Duration {
-        if self.class == Class::Software { Duration::from_millis(500) } else { Duration::from_micros(300) }
-    }
-
-    /// Tokens that fill the widest tile, and make arithmetic outweigh reading the weights.
-    pub fn efficient_batch(&self) -> usize {
-        if self.class == Class::Software { 16 } else { 128 }
-    }
-
-    /// A workgroup of whole subgroups, of about `size`.
-    pub fn workgroup(&self, size: u32) -> u32 {
-        size.min(self.max_workgroup).max(self.subgroup.unwrap_or(1))
-    }
-
-    /// The most lanes that a team can have.
-    pub fn widest_team(&self) -> u32 {
-        self.subgroup.unwrap_or(32)
     }
 
     /// Neighbouring lanes read neighbouring units of a row.
@@ -262,17 +226,25 @@ impl Hardware {
     }
 
     fn tiled_products(&self, dtype: DType, tokens: usize) -> Vec<Variant> {
-        let n = self.matrices.map_or(0, |shape| shape.n);
-        let matrices = MATRIX_BLOCKS.map(|[row_blocks, token_blocks]| {
-            (Variant::Cooperative { row_blocks, token_blocks }, 2 * token_blocks * n)
-        });
-        let integers = INTEGER_TILES.map(|tile| (Variant::Integer(tile), tile.tile_tokens));
-        let floats = FLOAT_TILES.map(|tile| (Variant::Tiled(tile), tile.tile_tokens));
-        // Intel's matrix units gain little from these shapes of tile; `tune` can still choose them.
-        let families = match (self.class, self.fast_integer_dot && !dtype.is_float()) {
-            (Class::Intel, true) => [integers, matrices, floats],
-            (_, true) => [matrices, integers, floats],
-            (_, false) => [matrices, floats, integers],
+        let on_matrices = |format, tiles: [MatrixTile; 3]| {
+            tiles.map(|tile| (Variant::Cooperative(format, tile), self.matrices.map_or(0, |units| tile.tokens(units))))
+        };
+        let singles = on_matrices(MatrixFormat::Single, MATRIX_TILES);
+        let halves = on_matrices(MatrixFormat::Half, LEAN_MATRIX_TILES);
+        let bytes = on_matrices(MatrixFormat::Integer, LEAN_MATRIX_TILES);
+        let dots = TILES.map(|tile| (Variant::Integer(tile), tile.tile_tokens));
+        let floats = TILES.map(|tile| (Variant::Tiled(tile), tile.tile_tokens));
+        let quantised = !dtype.is_float();
+        // Bytes on matrix units pay for their scales after every 32 columns, so they are never the default.
+        let families = match (self.class, self.fast_integer_dot && quantised) {
+            // Intel's matrix units gain little from these shapes of tile.
+            (Class::Intel, true) => [dots, singles, floats, halves, bytes],
+            // Sums in f16 err far less than quantisation does, but more than unquantised weights or a router should.
+            _ if self.fast_half_sums && quantised && self.matrices.is_some_and(|units| units.half_sums) => {
+                [halves, singles, dots, floats, bytes]
+            }
+            (_, true) => [singles, dots, floats, halves, bytes],
+            (_, false) => [singles, floats, dots, halves, bytes],
         };
         let by_fit = |mut family: [(Variant, u32); 3]| {
             // The widest tile that the tokens fill to three quarters, or else the narrowest.
@@ -324,14 +296,30 @@ impl Hardware {
         let subgroup = self.subgroup.unwrap_or(1);
         let (workgroup, shared_bytes) = match (variant, problem, self.matrices) {
             (Variant::Vector { workgroup, .. } | Variant::Attend { workgroup, .. }, ..) => (workgroup, 512),
-            (Variant::Tiled(tile), ..) => (tile.workgroup(), 128 * (2 * tile.tile_pairs + tile.tile_tokens + 1)),
+            (Variant::Tiled(tile), ..) if self.tiles => {
+                (tile.workgroup(), 128 * (2 * tile.tile_pairs + tile.tile_tokens + 1))
+            }
             (Variant::Integer(tile), Problem::Product { dtype, .. }, _) if self.integer_dot && !dtype.is_float() => {
-                (tile.workgroup(), 48 * tile.depth * (2 * tile.tile_pairs + tile.tile_tokens))
+                (tile.workgroup(), 96 * (2 * tile.tile_pairs + tile.tile_tokens))
             }
-            (Variant::Cooperative { row_blocks, token_blocks }, _, Some(MatrixShape { m, n, .. })) => {
-                (4 * subgroup, 160 * (row_blocks * m + token_blocks * n) + 16 * m * n)
+            (Variant::Cooperative(format, tile), Problem::Product { dtype, .. }, Some(units)) => {
+                let (usable, row_bytes) = match format {
+                    MatrixFormat::Single => (true, 80),
+                    MatrixFormat::Half => (units.half_sums, 80),
+                    MatrixFormat::Integer => {
+                        (units.integer_k.is_some() && !dtype.is_float() && !dtype.has_fine_scales(), 96)
+                    }
+                };
+                // A subgroup loads rows of one matrix only.
+                if !usable || tile.pairs(units) % subgroup != 0 {
+                    return false;
+                }
+                let staged = row_bytes * (2 * tile.pairs(units) + tile.tokens(units));
+                (tile.subgroups() * subgroup, staged + 4 * tile.subgroups() * units.m * units.n)
             }
-            (Variant::AttendCooperative { subgroups, depth }, Problem::Attention { heads, .. }, Some(shape)) => {
+            (Variant::AttendCooperative { subgroups, depth }, Problem::Attention { heads, .. }, Some(shape))
+                if shape.attention =>
+            {
                 let (size, lanes) = (heads.size as u32, subgroup / shape.m);
                 // Larger heads would not stay in registers.
                 if size % shape.n.max(shape.k) != 0 || size > 128 || !(1..=depth / 8).contains(&lanes) {

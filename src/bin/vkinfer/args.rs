@@ -14,7 +14,7 @@ use vkinfer::{
     Tokenizer,
     backend::{
         CacheType,
-        vulkan::{self, VulkanBackend, VulkanOptions},
+        vulkan::{self, Kernels, VulkanBackend, VulkanOptions},
     },
     hub::{self, Hub},
 };
@@ -31,12 +31,25 @@ pub struct DeviceArgs {
     /// GGML_VK_VISIBLE_DEVICES, else the discrete cards]
     #[arg(long, value_name = "LIST", help_heading = "Devices")]
     pub device: Option<String>,
+    /// With safe, use no matrix units, integer dot products or subgroup operations
+    #[arg(long, value_name = "WHICH", default_value = "auto", help_heading = "Devices")]
+    pub kernels: KernelsName,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum KernelsName {
+    Auto,
+    Safe,
 }
 
 impl DeviceArgs {
     pub fn options(&self) -> VulkanOptions {
         let mut options = VulkanOptions::default();
         options.devices = self.device.clone();
+        options.kernels = match self.kernels {
+            KernelsName::Auto => Kernels::Auto,
+            KernelsName::Safe => Kernels::Safe,
+        };
         options
     }
 }

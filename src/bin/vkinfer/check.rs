@@ -52,6 +52,9 @@ pub fn main(args: Args) -> Result<()> {
             info.driver
         );
         out!("\n{}\n  {}", terminal::escape(&title), gpu.features())?;
+        for avoided in gpu.avoided_features() {
+            out!("  runs without {avoided}")?;
+        }
         let spinner = indicatif::ProgressBar::new_spinner();
         let mut printed = Ok(());
         gpu.check(&wanted, |Check { case, variant, passed: ok, detail, .. }| {

@@ -9,7 +9,7 @@ use crate::{
         BUFFER_ALIGNMENT, Buffer, Cache, CacheType,
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
-            steps::{Adjustment, Rotation, Target},
+            steps::{Adjustment, NewHeads, Rotation, Target},
             variants::{Problem, Variant},
         },
     },
@@ -100,7 +100,14 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn attend(&mut self, q: Value, heads: Heads, cache: usize, out: Value) -> Result<()> {
+    pub(super) fn attend(
+        &mut self,
+        q: Value,
+        new_heads: Option<NewHeads>,
+        heads: Heads,
+        cache: usize,
+        out: Value,
+    ) -> Result<()> {
         let (tokens, group) = (self.tokens, heads.queries / heads.keys);
         let variant = (self.choose)(Problem::Attention { heads, cache_type: self.bindings.cache_type, tokens });
         let blocks = |queries: u32| heads.keys * (tokens * group).div_ceil(queries as usize);
@@ -113,7 +120,7 @@ impl Lowering<'_> {
                 let splits =
                     wanted.clamp(1, self.hardware.most_key_splits()).next_multiple_of(teams as usize).min(room);
                 let splits = if split { splits.max(1) } else { 1 };
-                let kernel = Kernel::new("attention", workgroup)
+                let kernel = Kernel::new(variant.shader(), workgroup)
                     .in_subgroups(self.hardware.subgroup)
                     .with(Constant::Lanes, lanes)
                     .with(Constant::Queries, queries)
@@ -126,7 +133,7 @@ impl Lowering<'_> {
                 (kernel, groups, splits, depth)
             }
             (Variant::AttendCooperative { subgroups, depth }, Some(shape)) => {
-                let kernel = self.cooperative("attention_cooperative", subgroups, shape);
+                let kernel = self.cooperative(variant.shader(), subgroups, shape);
                 (
                     kernel.with(Constant::Lanes, self.hardware.widest_team() / shape.m),
                     blocks(subgroups * shape.m),
@@ -148,18 +155,21 @@ impl Lowering<'_> {
             _ => self.divide(&self.layout.partials, splits * rows * 4 * heads.size, splits * rows * 8)?,
         };
         let kernel = sized(self.caching(kernel, heads, cache)).with(Constant::Group, group);
-        let parameters = parameters![tokens, splits, heads.scale * LOG2_E];
-        let dispatch = Dispatch::new(
-            kernel,
-            groups,
-            parameters,
-            vec![self.value(q)?, keys, values, self.step()?],
-            outputs.clone(),
-        );
-        self.push(Dispatch {
-            cost: (2 * rows * heads.size * heads.cache_rows(self.bindings.context, 1)) as f64,
-            ..dispatch
-        });
+        let epsilon = new_heads.map_or(0.0, |new| new.norms[0].epsilon);
+        let parameters = parameters![tokens, splits, heads.scale * LOG2_E, epsilon];
+        let inputs = vec![self.value(q)?, keys.clone(), values, self.step()?];
+        let mut dispatch = Dispatch::new(kernel, groups, parameters, inputs, outputs.clone());
+        dispatch.cost = (2 * rows * heads.size * heads.cache_rows(self.bindings.context, 1)) as f64;
+        if let Some(NewHeads { k, norms, rotation }) = new_heads {
+            // As new_heads.glsl binds them.
+            let (query_gains, format) = self.gains(Some(norms[0]))?;
+            dispatch.kernel = self.rotating(dispatch.kernel, rotation).with(Constant::VectorFormat, format);
+            dispatch.matrices = vec![query_gains, self.gains(Some(norms[1]))?.0, self.value(k)?];
+            dispatch.inputs.push(self.value(rotation.angles)?);
+            dispatch.outputs.resize(2, outputs[0].clone());
+            dispatch.outputs.push(keys);
+        }
+        self.push(dispatch);
         if splits > 1 {
             let (kernel, groups) = self.per_item("merge_splits", rows * heads.size / 4);
             let inputs = [outputs, vec![self.step()?]].concat();

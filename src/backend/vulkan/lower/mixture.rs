@@ -1,9 +1,10 @@
-//! Mixtures of experts. However many there are, a layer takes two products and a sum, and for a
-//! prompt a sort of its picks.
+//! Mixtures of experts. However many there are, a layer takes two products. A prompt also routes, sorts its
+//! picks and mixes the results in dispatches of their own.
 
 use super::{
     Lowering,
-    pieces::{Piece, paired},
+    convert::Input,
+    pieces::paired,
     product::{Job, Operation},
     small::Pointwise,
 };
@@ -14,85 +15,191 @@ use crate::{
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
             scratch::most_slots,
-            steps::Outlet,
+            steps::{Mixture, Outlet, Router},
+            variants::{MAX_VECTOR_TOKENS, Problem},
         },
     },
-    graph::{Experts, Norm, Value},
+    graph::{Experts, Weight},
 };
 
 // As in product.glsl.
-pub(super) const BY_PICK: u32 = 1;
-pub(super) const BY_EXPERT: u32 = 2;
+const BY_PICK: u32 = 1;
+const BY_EXPERT: u32 = 2;
+const BY_LOGITS: u32 = 3;
+const ALL_PICKS: u32 = 4;
 
 /// How the rows of a product find their experts.
 #[derive(Clone)]
 pub(super) struct Routing {
     pub experts: Experts,
-    pub routes: Buffer,
-    pub picks: usize,
-    /// Consecutive picks that read one row of the input.
-    pub picks_per_row: usize,
+    routes: Buffer,
+    tokens: usize,
+    /// Picks a token.
+    used: usize,
+    role: Role,
+}
+
+/// What a product of a mixture does.
+#[derive(Clone, Copy)]
+enum Role {
+    /// From a row for each token to one for each pick.
+    Spread,
+    /// The same, and it computes the routes.
+    RouteAndSpread(Router),
+    /// From a row for each pick to another.
+    EachPick,
+    /// From a row for each pick to their sum for each token.
+    Mix,
+}
+
+impl Routing {
+    pub fn picks(&self) -> usize {
+        self.tokens * self.used
+    }
+
+    /// The picks that an expert gets, if they are spread evenly.
+    pub fn together(&self) -> usize {
+        self.picks().div_ceil(self.experts.total).min(self.tokens)
+    }
+
+    /// The dense product that is most like this one, whose experts have `rows` rows each.
+    pub fn problem(&self, Weight { dtype, columns, .. }: Weight, rows: usize) -> Problem {
+        let tokens = self.together();
+        match self.role {
+            Role::Mix => Problem::Product { dtype, rows: rows * self.tokens, columns: columns * self.used, tokens },
+            _ => Problem::Product { dtype, rows: rows * self.picks().min(self.experts.total), columns, tokens },
+        }
+    }
+
+    pub fn routes_to_write(&self) -> Option<Buffer> {
+        matches!(self.role, Role::RouteAndSpread(_)).then(|| self.routes.clone())
+    }
+
+    /// Whether the mat-vec kernel takes the picks one by one.
+    fn decodes(&self) -> bool {
+        self.tokens <= MAX_VECTOR_TOKENS && self.together() == 1
+    }
+
+    fn in_role(&self, role: Role) -> Option<Self> {
+        Some(Self { role, ..self.clone() })
+    }
+}
+
+/// A product's kernel once it knows how to find its experts.
+pub(super) struct Routed {
+    pub kernel: Kernel,
+    /// What it finds them in.
+    pub input: Buffer,
+    /// The rows that its tiles cover.
+    pub slots: usize,
 }
 
 impl Lowering<'_> {
-    pub(super) fn mixture(
-        &mut self,
-        x: Value,
-        norm: Option<Norm>,
-        routes: Value,
-        experts: Experts,
-        outlet: Outlet,
-    ) -> Result<()> {
-        let (used, width) = (self.graph.width(routes) / 2, self.graph.width(outlet.out));
-        let (picks, Experts { gate, up, down, activation, .. }) = (self.tokens * used, experts);
-        let routing = Routing { experts, routes: self.value(routes)?, picks, picks_per_row: used };
-        let hidden = self.scratch(&self.layout.expert_hidden)?.slice(0, 4 * picks * down.columns)?;
-        let outputs = self.scratch(&self.layout.expert_outputs)?;
+    pub(super) fn mixture(&mut self, mixture: &Mixture) -> Result<()> {
+        let Mixture { routes, experts, outlet, .. } = *mixture;
+        let used = self.graph.width(routes) / 2;
+        let routing = Routing { experts, routes: self.value(routes)?, tokens: self.tokens, used, role: Role::Spread };
+        let hidden = self.scratch(&self.layout.expert_hidden)?.slice(0, 4 * routing.picks() * experts.down.columns)?;
         self.sorted_for = None;
+        self.gate_and_up(mixture, &routing, &hidden)?;
+        self.down(Input { rows: hidden, value: None, norm: None }, &routing, outlet)
+    }
 
-        let first = Job { routing: Some(routing.clone()), ..Job::new(self.value(x)?, norm, Operation::Store) };
-        let gates = self.pieces(gate, hidden.clone(), 0);
-        if gate.dtype == up.dtype {
-            let pieces = paired(&gates, &self.pieces(up, hidden.clone(), 0))?;
-            let job = Job { operation: Operation::Gate(activation), ..first };
-            self.run(&job, gate, 2 * down.columns, pieces.chunks(2))?;
-        } else {
-            // One kernel reads one format.
-            let ups = self.divide(&self.layout.expert_outputs, hidden.len(), hidden.len())?;
-            for (stack, out) in [gate, up].into_iter().zip(&ups) {
-                self.run(&first, stack, down.columns, self.pieces(stack, out.clone(), 0).chunks(1))?;
+    fn gate_and_up(&mut self, mixture: &Mixture, routing: &Routing, hidden: &Buffer) -> Result<()> {
+        let Experts { gate, up, down, activation, .. } = mixture.experts;
+        // One kernel reads one format.
+        let fused = gate.dtype == up.dtype;
+        let role = match mixture.router {
+            Some(router) if fused && routing.decodes() && self.hardware.subgroup.is_some() => {
+                Role::RouteAndSpread(router)
             }
-            self.pointwise(Pointwise::Gate(activation), ups, hidden.clone());
+            Some(router) => self.route(router, routing.used, routing.routes.clone()).map(|()| Role::Spread)?,
+            None => Role::Spread,
+        };
+        let x = self.input(mixture.x, mixture.norm)?;
+        let job = |operation| Job { routing: routing.in_role(role), ..Job::new(x.clone(), operation) };
+        if fused {
+            let pieces = paired(&self.pieces(gate, hidden.clone(), 0), &self.pieces(up, hidden.clone(), 0))?;
+            return self.run(&job(Operation::Gate(activation)), gate, 2 * down.columns, pieces.chunks(2));
         }
+        let apart = self.divide(&self.layout.expert_outputs, hidden.len(), hidden.len())?;
+        for (stack, out) in [gate, up].into_iter().zip(&apart) {
+            self.run(&job(Operation::Store), stack, down.columns, self.pieces(stack, out.clone(), 0).chunks(1))?;
+        }
+        self.pointwise(Pointwise::Gate(activation), apart, hidden.clone());
+        Ok(())
+    }
 
-        let outputs = outputs.slice(0, 4 * picks * width)?;
-        let each_its_own = Routing { picks_per_row: 1, ..routing.clone() };
-        let second = Job { routing: Some(each_its_own), ..Job::new(hidden, None, Operation::Store) };
-        let downs: Vec<Piece> = self.pieces(down, outputs.clone(), 0);
-        self.run(&second, down, width, downs.chunks(1))?;
+    fn down(&mut self, hidden: Input, routing: &Routing, outlet: Outlet) -> Result<()> {
+        let Experts { down, first, count, .. } = routing.experts;
+        let width = self.graph.width(outlet.out);
+        let out = self.value(outlet.out)?;
+        // A dispatch reads one shard, so it can mix only if that has every expert.
+        if routing.decodes() && self.bindings.weights[&down.id].len() == 1 {
+            let job = Job { routing: routing.in_role(Role::Mix), ..Job::draining(hidden, outlet) };
+            return self.run(&job, down, width, self.pieces(down, out, 0).chunks(1));
+        }
+        let outputs = self.scratch(&self.layout.expert_outputs)?.slice(0, 4 * routing.picks() * width)?;
+        let job = Job { routing: routing.in_role(Role::EachPick), ..Job::new(hidden, Operation::Store) };
+        self.run(&job, down, width, self.pieces(down, outputs.clone(), 0).chunks(1))?;
 
         let (kernel, groups) = self.per_item("mix_experts", self.tokens * width);
         let kernel = kernel
             .with(Constant::Columns, width)
-            .with(Constant::Group, used)
+            .with(Constant::Group, routing.used)
             .with(Constant::Operation, outlet.residual.is_some());
-        let parameters = parameters![self.tokens, experts.first, experts.count, outlet.scale];
-        let inputs = vec![outputs, self.step()?, self.or_step(outlet.residual)?, self.step()?, routing.routes];
-        self.push(Dispatch::new(kernel, groups, parameters, inputs, vec![self.value(outlet.out)?]));
+        let parameters = parameters![self.tokens, first, count, outlet.scale];
+        let inputs = vec![outputs, self.step()?, self.or_step(outlet.residual)?, self.step()?, routing.routes.clone()];
+        self.push(Dispatch::new(kernel, groups, parameters, inputs, vec![out]));
         Ok(())
     }
 
-    /// The picks in tiles of one expert each, and how many slots those can take.
-    pub(super) fn sorted_picks(&mut self, routing: &Routing, tile_tokens: usize) -> Result<(Buffer, usize)> {
-        let Routing { experts, picks, .. } = *routing;
-        let slots = most_slots(picks, experts.count, tile_tokens);
+    /// Routing in a dispatch of its own.
+    pub(super) fn route(&mut self, router: Router, used: usize, routes: Buffer) -> Result<()> {
+        let (kernel, groups) = self.per_row("route", self.tokens, 0);
+        let kernel = self.routing_by(kernel, router).with(Constant::Group, used);
+        let logits = self.value(router.logits)?;
+        self.push(Dispatch::new(kernel, groups, parameters![self.tokens], vec![logits], vec![routes]));
+        Ok(())
+    }
+
+    /// Sets what router.glsl needs.
+    fn routing_by(&self, kernel: Kernel, router: Router) -> Kernel {
+        kernel.with(Constant::Experts, self.graph.width(router.logits)).with(Constant::Normalise, router.normalise)
+    }
+
+    pub(super) fn routed(&mut self, kernel: Kernel, routing: &Routing, tile_tokens: usize) -> Result<Routed> {
+        let picks_a_row = if matches!(routing.role, Role::EachPick) { 1 } else { routing.used };
+        let kernel = kernel.with(Constant::Group, picks_a_row);
+        let routed = |kernel: Kernel, mode: u32, input, slots| Routed {
+            kernel: kernel.with(Constant::Routing, mode),
+            input,
+            slots,
+        };
+        Ok(match routing.role {
+            Role::RouteAndSpread(router) => {
+                routed(self.routing_by(kernel, router), BY_LOGITS, self.value(router.logits)?, routing.picks())
+            }
+            Role::Mix => routed(kernel, ALL_PICKS, routing.routes.clone(), routing.tokens),
+            Role::Spread | Role::EachPick if tile_tokens == 1 => {
+                routed(kernel, BY_PICK, routing.routes.clone(), routing.picks())
+            }
+            Role::Spread | Role::EachPick => {
+                let slots = most_slots(routing.picks(), routing.experts.count, tile_tokens);
+                routed(kernel, BY_EXPERT, self.sorted_picks(routing, tile_tokens, slots)?, slots)
+            }
+        })
+    }
+
+    /// The picks, in tiles of one expert each.
+    fn sorted_picks(&mut self, routing: &Routing, tile_tokens: usize, slots: usize) -> Result<Buffer> {
         let sorted = self.scratch(&self.layout.sorted_picks)?.slice(0, 8 * slots)?;
         if self.sorted_for.replace(tile_tokens) != Some(tile_tokens) {
             let kernel =
                 Kernel::new("group_picks", self.hardware.workgroup(256)).with(Constant::TileTokens, tile_tokens);
-            let parameters = parameters![picks, slots, experts.first, experts.count];
+            let parameters = parameters![routing.picks(), slots, routing.experts.first, routing.experts.count];
             self.push(Dispatch::new(kernel, 1, parameters, vec![routing.routes.clone()], vec![sorted.clone()]));
         }
-        Ok((sorted, slots))
+        Ok(sorted)
     }
 }

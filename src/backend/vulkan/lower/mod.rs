@@ -1,20 +1,24 @@
 //! Turns fused steps into dispatches. It touches no Vulkan object.
 
 mod attention;
+mod convert;
 mod mixture;
 mod pieces;
 mod product;
+mod shape;
 mod small;
 
 use std::{collections::BTreeMap, ops::Range};
 
+use self::convert::Conversion;
 use super::{
     fuse::{fuse, readers},
+    hardware::Hardware,
     kernel::{Constant, Dispatch, Kernel},
     schedule::Command,
     scratch::Layout,
     steps::Fused,
-    variants::{Hardware, Problem, Variant},
+    variants::{Problem, Variant},
 };
 use crate::{
     DType, Result,
@@ -39,21 +43,29 @@ pub(super) fn lower(
 ) -> Result<Lowered> {
     let steps = fuse(graph, bindings.tokens, bindings.cache_type);
     let layout = Layout::new(graph, &steps, bindings.tokens);
-    let tokens = bindings.tokens;
-    let (in_place, commands) = (inputs_in_place(graph, bindings)?, Vec::new());
-    let mut it =
-        Lowering { graph, bindings, tokens, hardware, choose, layout: &layout, in_place, sorted_for: None, commands };
+    let mut it = Lowering {
+        graph,
+        bindings,
+        tokens: bindings.tokens,
+        hardware,
+        choose,
+        layout: &layout,
+        in_place: inputs_in_place(graph, bindings)?,
+        sorted_for: None,
+        converted: None,
+        commands: Vec::new(),
+    };
     for step in &steps {
         match *step {
             Fused::Node(value) => it.node(value)?,
             Fused::Product(ref product) => it.product(product)?,
             Fused::Norm { x, norm, outlet } => it.norm(x, norm, outlet)?,
-            Fused::Mixture { x, norm, routes, experts, outlet } => it.mixture(x, norm, routes, experts, outlet)?,
+            Fused::Mixture(ref mixture) => it.mixture(mixture)?,
             Fused::FinishHeads { ref parts, adjustment, rotation, heads, cache } => {
                 it.finish_heads(parts, adjustment, rotation, heads, cache)?
             }
             Fused::Store { k, v, heads, cache } => it.store(k, v, heads, cache)?,
-            Fused::Attend { q, heads, cache, out } => it.attend(q, heads, cache, out)?,
+            Fused::Attend { q, new_heads, heads, cache, out } => it.attend(q, new_heads, heads, cache, out)?,
         }
     }
     for (&value, output) in graph.outputs().iter().zip(&bindings.outputs) {
@@ -93,6 +105,8 @@ struct Lowering<'a> {
     in_place: BTreeMap<Value, Buffer>,
     /// The size of the tiles that the current mixture's picks have been sorted into.
     sorted_for: Option<usize>,
+    /// What the workspace for converted inputs holds, if another product could use it.
+    converted: Option<Conversion>,
     commands: Vec<Command>,
 }
 
@@ -138,6 +152,11 @@ impl Lowering<'_> {
     fn gains(&self, norm: Option<Norm>) -> Result<(Buffer, u32)> {
         let (gains, format) = self.vector(norm.map(|norm| norm.gain))?;
         Ok((gains, format + 4 * u32::from(norm.is_some_and(|norm| norm.plus_one))))
+    }
+
+    /// `kernel`, for weights in this format.
+    fn reading(&self, kernel: Kernel, dtype: DType) -> Kernel {
+        Kernel { format: Some(dtype), ..kernel }.with(Constant::NativeScales, self.hardware.native_scales)
     }
 
     /// A kernel in which each invocation takes one of `items`, and its workgroups.

@@ -2,8 +2,10 @@
 
 use super::{
     Lowering,
-    mixture::{BY_EXPERT, BY_PICK, Routing},
+    convert::Input,
+    mixture::Routing,
     pieces::{Piece, matrix_table, paired, row_alignment},
+    shape::Shape,
 };
 use crate::{
     Result,
@@ -12,18 +14,16 @@ use crate::{
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, MATRIX_SLOTS, parameters},
             steps::{Finish, Outlet, Product, Rotation, Target},
-            variants::{MatrixShape, Problem, Tile, Variant},
+            variants::Problem,
         },
     },
-    graph::{Activation, Heads, Norm, Value, Weight},
+    graph::{Activation, Heads, Value, Weight},
 };
 
 // As in product.glsl.
 const ROTATE: u32 = 1;
 const TO_CACHE: u32 = 2;
 
-/// A split must have this many units of each row to be worth its partial sums.
-const FEWEST_UNITS: usize = 8;
 /// Reading a weight costs about as much as this many multiply-adds.
 const READ_COST: usize = 16;
 
@@ -39,37 +39,31 @@ pub(super) enum Operation {
 /// All about a product but its weights.
 #[derive(Clone)]
 pub(super) struct Job {
-    pub x: Buffer,
-    pub norm: Option<Norm>,
+    pub x: Input,
     pub operation: Operation,
     pub scale: f32,
     pub routing: Option<Routing>,
 }
 
 impl Job {
-    pub fn new(x: Buffer, norm: Option<Norm>, operation: Operation) -> Self {
-        Self { x, norm, operation, scale: 1.0, routing: None }
+    pub fn new(x: Input, operation: Operation) -> Self {
+        Self { x, operation, scale: 1.0, routing: None }
     }
-}
 
-/// A kernel, and how it covers a product.
-struct Shape {
-    kernel: Kernel,
-    workgroup: usize,
-    tile_pairs: usize,
-    tile_tokens: usize,
-    /// Units in a step, if the kernel can split rows among workgroups.
-    split_depth: Option<usize>,
+    /// A product whose sums go straight to `outlet`.
+    pub fn draining(x: Input, outlet: Outlet) -> Self {
+        Self { scale: outlet.scale, ..Self::new(x, outlet.residual.map_or(Operation::Store, Operation::AddResidual)) }
+    }
 }
 
 impl Lowering<'_> {
     pub(super) fn product(&mut self, product: &Product) -> Result<()> {
-        let x = self.value(product.x)?;
-        let job = |operation| Job::new(x.clone(), product.norm, operation);
+        let x = self.input(product.x, product.norm)?;
+        let job = |operation| Job::new(x.clone(), operation);
         match product.finish {
-            Finish::Store { weight, outlet: Outlet { scale, residual, out } } => {
-                let job = Job { scale, ..job(residual.map_or(Operation::Store, Operation::AddResidual)) };
-                self.run(&job, weight, weight.rows, self.pieces(weight, self.value(out)?, 0).chunks(1))
+            Finish::Store { weight, outlet } => {
+                let pieces = self.pieces(weight, self.value(outlet.out)?, 0);
+                self.run(&Job::draining(x, outlet), weight, weight.rows, pieces.chunks(1))
             }
             Finish::Gate { gate, up, activation, out } => {
                 let out = self.value(out)?;
@@ -105,16 +99,15 @@ impl Lowering<'_> {
         rows: usize,
         batches: impl Iterator<Item = &'a [Piece]>,
     ) -> Result<()> {
-        let (Weight { dtype, columns, .. }, routing) = (like, job.routing.as_ref());
-        let picks = routing.map_or(self.tokens, |it| it.picks);
-        let together = routing.map_or(picks, |it| picks.div_ceil(it.experts.total).min(self.tokens));
-        let in_all = routing.map_or(rows, |it| rows * picks.min(it.experts.total));
-        let variant = (self.choose)(Problem::Product { dtype, rows: in_all, columns, tokens: together });
+        let Weight { dtype, columns, .. } = like;
+        let routing = job.routing.as_ref();
+        let dense = Problem::Product { dtype, rows, columns, tokens: self.tokens };
+        let variant = (self.choose)(routing.map_or(dense, |routing| routing.problem(like, rows)));
         let shape = self.shape(variant);
         let splits = if routing.is_some() { 1 } else { self.splits(&shape, rows, columns) };
 
-        let (gains, vector_format) = self.gains(job.norm)?;
-        let mut inputs = self.convert(variant, vec![job.x.clone(), gains], columns)?;
+        let converted = self.convert(&job.x, columns, variant)?;
+        let mut inputs = converted.buffers;
         let third = match job.operation {
             Operation::AddResidual(residual) => Some(residual),
             Operation::FillHeads { rotation, .. } => rotation.map(|it| it.angles),
@@ -122,35 +115,37 @@ impl Lowering<'_> {
         };
         inputs.extend([self.or_step(third)?, self.step()?]);
         let mut kernel = self
-            .finishing(shape.kernel.clone(), job.operation, &shape)
-            .reading(dtype)
+            .reading(self.finishing(shape.kernel.clone(), job.operation, &shape), dtype)
             .with(Constant::Columns, columns)
             .with(Constant::TileTokens, shape.tile_tokens)
-            .with(Constant::VectorFormat, vector_format)
+            .with(Constant::VectorFormat, converted.vector_format)
             .with(Constant::Split, splits > 1);
-        let mut slots = picks;
+        let mut slots = self.tokens;
         if let Some(routing) = routing {
-            let (mut picked, mut mode) = (routing.routes.clone(), BY_PICK);
-            if shape.tile_tokens > 1 {
-                ((picked, slots), mode) = (self.sorted_picks(routing, shape.tile_tokens)?, BY_EXPERT);
-            }
-            kernel = kernel.with(Constant::Routing, mode).with(Constant::Group, routing.picks_per_row);
-            inputs.push(picked);
+            let routed = self.routed(kernel, routing, shape.tile_tokens)?;
+            kernel = routed.kernel;
+            slots = routed.slots;
+            inputs.push(routed.input);
         }
+        let together = routing.map_or(self.tokens, Routing::together);
+        let share_read = routing.map_or(1.0, |it| (it.picks() as f64 / it.experts.total as f64).min(1.0));
+        let epsilon = job.x.norm.map_or(0.0, |norm| norm.epsilon);
 
         for pieces in batches {
             let (gated, experts) = (matches!(job.operation, Operation::Gate(_)), routing.map(|it| it.experts.count));
             let (tiles, table) = matrix_table(pieces, shape.tile_pairs, gated, experts);
             let each = like.rows / experts.unwrap_or(1);
             let first_expert = routing.map_or(0, |it| it.experts.first + pieces[0].rows.start / each);
-            let (epsilon, stacked) = (job.norm.map_or(0.0, |norm| norm.epsilon), pieces[0].rows.len() / each);
+            let stacked = pieces[0].rows.len() / each;
             let parameters =
                 [parameters![slots, tiles, splits, epsilon, job.scale, first_expert, stacked], table].concat();
             let matrices: Vec<_> = pieces.iter().map(|piece| piece.matrix.clone()).collect();
-            let outputs: Vec<_> = pieces.iter().map(|piece| piece.out.clone()).collect();
+            let outputs = match routing.and_then(Routing::routes_to_write) {
+                Some(routes) => vec![pieces[0].out.clone(), routes],
+                None => pieces.iter().map(|piece| piece.out.clone()).collect(),
+            };
             let weights: usize = pieces.iter().map(|piece| piece.rows.len() * columns).sum();
             let partials = self.scratch(&self.layout.partials)?;
-            let share_read = routing.map_or(1.0, |it| (picks as f64 / it.experts.total as f64).min(1.0));
             self.push(Dispatch {
                 label: format!("{kernel} {rows}x{columns}{}", if routing.is_some() { " experts" } else { "" }),
                 kernel: kernel.clone().with(Constant::Alignment, row_alignment(like, &matrices)),
@@ -185,77 +180,5 @@ impl Lowering<'_> {
             }
         };
         kernel.with(Constant::Operation, number)
-    }
-
-    fn shape(&self, variant: Variant) -> Shape {
-        let subgroup = self.hardware.subgroup;
-        let tiled = |shader, tile: Tile| {
-            let kernel = Kernel::new(shader, tile.workgroup()).with(Constant::Depth, tile.depth);
-            (kernel, [tile.pairs, tile.tokens], [tile.tile_pairs, tile.tile_tokens], Some(tile.depth))
-        };
-        let (kernel, [pairs, tokens], [tile_pairs, tile_tokens], split_depth) = match (variant, self.hardware.matrices)
-        {
-            (Variant::Vector { workgroup, lanes, pairs, tokens, prefetch }, _) => {
-                let kernel = Kernel::new("matvec", workgroup)
-                    .with(Constant::Lanes, lanes)
-                    .in_subgroups(subgroup)
-                    .with(Constant::Prefetch, prefetch);
-                (kernel, [pairs, tokens], [workgroup / lanes * pairs, tokens], None)
-            }
-            (Variant::Tiled(tile), _) => tiled("matmul", tile),
-            (Variant::Integer(tile), _) => tiled("matmul_integer", tile),
-            (Variant::Cooperative { row_blocks, token_blocks }, Some(matrices)) => {
-                let own = [row_blocks * matrices.m / 2, token_blocks * matrices.n];
-                (self.cooperative("matmul_cooperative", 4, matrices), own, own.map(|size| 2 * size), Some(1))
-            }
-            _ => unreachable!("{variant} is no candidate for a product"),
-        };
-        Shape {
-            workgroup: kernel.constants[&Constant::Workgroup] as usize,
-            kernel: kernel.with(Constant::Pairs, pairs).with(Constant::Tokens, tokens),
-            tile_pairs: tile_pairs as usize,
-            tile_tokens: tile_tokens as usize,
-            split_depth: split_depth.map(|depth| depth as usize),
-        }
-    }
-
-    pub(super) fn cooperative(&self, shader: &'static str, subgroups: u32, shape: MatrixShape) -> Kernel {
-        Kernel::new(shader, subgroups * self.hardware.widest_team())
-            .in_subgroups(self.hardware.subgroup)
-            .with(Constant::MatrixM, shape.m)
-            .with(Constant::MatrixN, shape.n)
-            .with(Constant::MatrixK, shape.k)
-    }
-
-    /// Into how many parts to cut each row, so that a narrow product still fills the device.
-    fn splits(&self, shape: &Shape, rows: usize, columns: usize) -> usize {
-        let Some(depth) = shape.split_depth else { return 1 };
-        // Each matrix of a dispatch may end in a part of a tile.
-        let tiles = rows.div_ceil(2 * shape.tile_pairs);
-        let partial_bytes = 8 * self.tokens * (tiles + MATRIX_SLOTS as usize) * shape.tile_pairs;
-        let invocations = tiles * self.tokens.div_ceil(shape.tile_tokens) * shape.workgroup;
-        let limits = [
-            self.hardware.busy_invocations() / invocations,
-            columns / 32 / FEWEST_UNITS.max(depth),
-            self.layout.partials.len() / partial_bytes,
-        ];
-        limits.into_iter().fold(8, usize::min).max(1)
-    }
-
-    /// The first two inputs of the kernel: `plain` itself, or the input in the variant's own format.
-    fn convert(&mut self, variant: Variant, plain: Vec<Buffer>, columns: usize) -> Result<Vec<Buffer>> {
-        let (tokens, runs) = (plain[0].len() / (4 * columns), plain[0].len() / 64);
-        let ((kernel, groups), count, [first, second]) = match variant {
-            Variant::Integer(_) => (self.per_item("to_bytes", runs), runs, [16 * runs, 8 * runs]),
-            Variant::Cooperative { .. } => (
-                self.per_row("to_halves", tokens, columns),
-                tokens,
-                [2 * tokens * columns.next_multiple_of(32), 4 * tokens],
-            ),
-            _ => return Ok(plain),
-        };
-        let converted = self.divide(&self.layout.converted, first, second)?;
-        self.push(Dispatch::new(kernel, groups, parameters![count], plain[..1].to_vec(), converted.clone()));
-        Ok(converted)
     }
 }

@@ -11,10 +11,10 @@ use crate::{
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
             schedule::Command,
-            steps::{Outlet, Rotation},
+            steps::{Outlet, Rotation, Router},
         },
     },
-    graph::{Activation, MAX_TOP_K, Norm, Op, Pairing, Value, Weight},
+    graph::{Activation, Norm, Op, Pairing, Value, Weight},
 };
 
 pub(super) enum Pointwise {
@@ -57,12 +57,7 @@ impl Lowering<'_> {
                 let inputs = vec![self.value(x)?, self.value(x)?, self.value(angles)?];
                 self.push(Dispatch::new(kernel, groups, parameters![tokens, width], inputs, vec![out]));
             }
-            Op::Route { x, count, normalise } => {
-                let kernel = Kernel::new("route", self.hardware.workgroup(MAX_TOP_K as u32))
-                    .with(Constant::Columns, self.graph.width(x))
-                    .with(Constant::Operation, normalise);
-                self.push(Dispatch::new(kernel, tokens, parameters![count], vec![self.value(x)?], vec![out]));
-            }
+            Op::Route { x, count, normalise } => self.route(Router { logits: x, normalise }, count, out)?,
             Op::RmsNorm { .. } | Op::MatMul { .. } | Op::Attention { .. } | Op::Mixture { .. } => {
                 unreachable!("fusion gives these steps of their own")
             }
@@ -109,8 +104,8 @@ impl Lowering<'_> {
     fn embed(&mut self, table: Weight, first: usize, out: &Buffer) -> Result<()> {
         for Shard { rows, buffer } in &self.bindings.weights[&table.id] {
             let (kernel, groups) = self.per_item("embed", self.tokens * table.columns.div_ceil(32));
-            let kernel = kernel
-                .reading(table.dtype)
+            let kernel = self
+                .reading(kernel, table.dtype)
                 .with(Constant::Columns, table.columns)
                 .with(Constant::Alignment, row_alignment(table, [buffer]));
             let parameters =

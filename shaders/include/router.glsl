@@ -1,0 +1,60 @@
+// Picks the GROUP largest of a token's EXPERTS logits. SUBGROUP neighbouring invocations hold the logits
+// between them, and each round takes the largest that is left.
+#include "include/order.glsl"
+
+INPUT(4, float, logits);
+OUTPUT(1, vec2, new_routes);
+
+const uint OWN_EXPERTS = CEIL_DIV(EXPERTS, SUBGROUP), UNPICKED = 0xffffffffu;
+
+float own_logits[OWN_EXPERTS];
+uint own_ranks[OWN_EXPERTS];
+float top_logit;
+
+uint own_expert(uint i) {
+#if SUBGROUPS
+    return i * SUBGROUP + gl_SubgroupInvocationID;
+#else
+    return i * SUBGROUP + invocation() % SUBGROUP;
+#endif
+}
+
+bool is_expert(uint i) {
+    return EXPERTS % SUBGROUP == 0 || own_expert(i) < EXPERTS;
+}
+
+// Makes the first `count` picks, and returns the expert of the last. Of equal logits the first wins.
+uint pick_experts(uint token, uint count) {
+    uint keys[OWN_EXPERTS];  // zero, which is below any logit's, once picked
+    UNROLLED(i, OWN_EXPERTS) {
+        own_logits[i] = logits[token * EXPERTS + min(own_expert(i), EXPERTS - 1)];
+        own_ranks[i] = UNPICKED;
+        keys[i] = is_expert(i) ? order(floatBitsToUint(own_logits[i])) : 0;
+    }
+    uint expert, first_expert;
+    [[dont_unroll]] for (uint rank = 0; rank < count; rank++) {
+        uint best = 0;
+        UNROLLED(i, OWN_EXPERTS) best = max(best, keys[i]);
+        UNROLLED(bit, 7) if (1u << bit < SUBGROUP) best = max(best, exchange(best, 1u << bit));
+        expert = UNPICKED;
+        UNROLLED(i, OWN_EXPERTS) expert = min(expert, keys[i] == best ? own_expert(i) : UNPICKED);
+        UNROLLED(bit, 7) if (1u << bit < SUBGROUP) expert = min(expert, exchange(expert, 1u << bit));
+        UNROLLED(i, OWN_EXPERTS) if (own_expert(i) == expert) keys[i] = 0, own_ranks[i] = rank;
+        if (rank == 0) first_expert = expert;
+    }
+    top_logit = logits[token * EXPERTS + first_expert];
+    return expert;
+}
+
+// After all GROUP picks: gives each its share by softmax. Every invocation takes part, whether or not it `writes`.
+void write_routes(uint token, bool writes) {
+    float weights[OWN_EXPERTS], total = 0.0;
+    UNROLLED(i, OWN_EXPERTS) {
+        weights[i] = exp(own_logits[i] - top_logit);
+        if (NORMALISE ? own_ranks[i] != UNPICKED : is_expert(i)) total += weights[i];
+    }
+    UNROLLED(bit, 7) if (1u << bit < SUBGROUP) total += exchange(total, 1u << bit);
+    UNROLLED(i, OWN_EXPERTS) if (writes && own_ranks[i] != UNPICKED) {
+        new_routes[token * GROUP + own_ranks[i]] = vec2(weights[i] / total, own_expert(i));
+    }
+}

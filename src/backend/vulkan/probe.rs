@@ -1,0 +1,74 @@
+//! Which small cases stand for the kernels of a program.
+
+use std::collections::BTreeMap;
+
+use super::{
+    kernel::{Constant, Dispatch},
+    variants::{MAX_VECTOR_TOKENS, Problem, Variant},
+};
+use crate::backend::check::{Extra, Subject};
+
+/// One family of kernels at one kind of work.
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    pub subject: Subject,
+    pub tokens: usize,
+    /// The program's own problem, so that the probe gets the variant that the program does.
+    pub problem: Option<Problem>,
+}
+
+/// The probes for a program, by names that tell a user what went wrong.
+pub(super) fn probes<'a>(
+    tokens: usize,
+    choices: &[(Problem, Variant)],
+    dispatches: impl Iterator<Item = &'a Dispatch>,
+) -> BTreeMap<String, Probe> {
+    let mut probes = BTreeMap::new();
+    for &(problem, variant) in choices {
+        let (subject, tokens) = match problem {
+            Problem::Product { dtype, tokens, .. } => (Subject::Product(dtype), tokens),
+            Problem::Attention { heads, cache_type, tokens } => (Subject::Attention { heads, cache_type }, tokens),
+        };
+        let name = format!("{subject} {} in the kernel {}", batch(tokens), variant.shader());
+        probes.entry(name).or_insert(Probe { subject, tokens, problem: Some(problem) });
+    }
+    for subject in dispatches.filter_map(subject_of) {
+        let name = match subject {
+            Subject::Layer(_) | Subject::Experts => format!("{subject} {}", batch(tokens)),
+            _ => subject.to_string(),
+        };
+        probes.entry(name).or_insert(Probe { subject, tokens, problem: None });
+    }
+    probes
+}
+
+fn batch(tokens: usize) -> &'static str {
+    match tokens {
+        1 => "for one token",
+        ..=MAX_VECTOR_TOKENS => "for a few tokens",
+        _ => "for a prompt",
+    }
+}
+
+/// What a dispatch does beyond what the probes of products and of attention cover.
+fn subject_of(Dispatch { kernel, .. }: &Dispatch) -> Option<Subject> {
+    let has = |constant| kernel.constants.contains_key(&constant);
+    Some(match kernel.shader {
+        "embed" => Subject::Embedding(kernel.format?),
+        "angles" => Subject::Layer(Extra::None),
+        "finish_heads" => Subject::Layer(match kernel.constants[&Constant::Operation] {
+            1 => Extra::Biases,
+            3 => Extra::RowNorms,
+            _ => Extra::HeadNorms,
+        }),
+        "attention" if has(Constant::Rotated) => Subject::Layer(Extra::HeadNorms),
+        "rms_norm" => Subject::Node("norm F32"),
+        "rope" => Subject::Node("rope"),
+        "pointwise" => Subject::Node("sum"),
+        "route" => Subject::Node("route to 8"),
+        "top_1" => Subject::Node("top 1 "),
+        "top_k" => Subject::Node("top 40"),
+        _ if has(Constant::Routing) => Subject::Experts,
+        _ => return None,
+    })
+}

@@ -1,0 +1,37 @@
+//! Made-up weights. Random bytes need no encoder, and reach every bit of a format.
+
+use fastrand::Rng;
+
+use super::DType;
+
+impl DType {
+    /// `count` random blocks, in each of which the largest weight is from a quarter of `size` to `size`.
+    pub(crate) fn random_blocks(self, count: usize, size: f32, random: &mut Rng) -> Vec<u8> {
+        let suitable = self.blocks_and_peaks(random).filter(|(_, peak)| (size / 4.0..=size).contains(peak));
+        suitable.take(count).flat_map(|(block, _)| block).collect()
+    }
+
+    /// A size of weights that only subnormal scales give. `None` if the format has no scales in half precision.
+    pub(crate) fn subnormal_size(self) -> Option<f32> {
+        if self.is_float() || self == Self::MXFP4 {
+            return None;
+        }
+        // Random blocks reach about what the largest scale allows, and weights shrink in step with the scale.
+        let peaks = self.blocks_and_peaks(&mut Rng::with_seed(1)).take(1000).map(|(_, peak)| peak).collect::<Vec<_>>();
+        let largest = peaks.into_iter().fold(0.0, f32::max);
+        Some(largest / half::f16::MAX.to_f32() * half::f16::MIN_POSITIVE.to_f32() / 2.0)
+    }
+
+    /// Endless random blocks of finite weights, each with the magnitude of its largest.
+    fn blocks_and_peaks(self, random: &mut Rng) -> impl Iterator<Item = (Vec<u8>, f32)> {
+        let mut weights = vec![0.0; self.block_weights()];
+        let attempts = std::iter::repeat_with(move || {
+            let mut block = vec![0; self.bytes(weights.len())];
+            random.fill(&mut block);
+            self.decode(&block, &mut weights);
+            let peak = weights.iter().fold(0.0, |peak: f32, weight| peak.max(weight.abs()));
+            weights.iter().all(|weight| weight.is_finite()).then_some((block, peak))
+        });
+        attempts.flatten()
+    }
+}
