@@ -18,9 +18,8 @@ fn main() -> Result<()> {
         let ceilings = gpu.ceilings()?;
         let (gbps, gflops) = (ceilings.read_bytes_per_second / 1e9, ceilings.flops / 1e9);
         println!("{}: reads {gbps:.1} GB/s, computes {gflops:.0} GFLOP/s", gpu.capabilities().name);
-        for (&dtype, &batch) in dtypes.iter().flat_map(|dtype| batches.iter().map(move |batch| (dtype, batch))) {
-            gpu.time_kernels(dtype, batch, print)?;
-        }
+        let layers = dtypes.iter().flat_map(|&dtype| batches.iter().map(move |&batch| (dtype, batch)));
+        gpu.time_kernels(&Vec::from_iter(layers), print)?;
     }
     Ok(())
 }

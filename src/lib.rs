@@ -36,6 +36,8 @@ mod arch;
 pub mod backend;
 mod error;
 mod format;
+#[cfg(feature = "cli")]
+mod generated;
 pub mod graph;
 mod host;
 mod inspection;
@@ -54,6 +56,9 @@ mod tune_split;
 mod units;
 
 pub use error::{Error, Result};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use generated::Generated;
 pub use host::{HostRegion, ReadGuard, WriteGuard};
 #[doc(hidden)]
 pub use inspection::{Inspection, TypeTotal};

@@ -7,9 +7,10 @@ use crate::{
     arch::Network,
     backend::{Backend, cpu::CpuBackend},
     error::require,
+    graph::Weight,
     host::os,
-    load::{self, Homes, Routes},
-    offload::faster_for_host_weights,
+    load::{self, Homes, Pinning, Routes},
+    offload::{faster_for_host_weights, host_compute},
     plan::{self, HostRoom, Placement, Room},
     session::{Engine, Runner},
     source::Part,
@@ -21,7 +22,7 @@ use crate::{
 const REPLANS: usize = 6;
 
 /// `caps` are limits for the first devices, beyond those of the options.
-pub(crate) fn place<'a>(
+fn place<'a>(
     network: &Arc<Network>,
     parts: &'a [Part],
     backends: &[Arc<dyn Backend>],
@@ -50,6 +51,23 @@ pub(crate) fn place<'a>(
         tracing::info_span!("plan").in_scope(|| plan::place(network, &Vec::from_iter(rooms), host, options))?;
     routes.keep(placement.shares.iter().map(|share| share.device));
     Ok((placement, routes))
+}
+
+/// What a load would come to, as far as that can be told without allocating.
+pub(crate) fn predict(
+    network: &Arc<Network>,
+    parts: &[Part],
+    backends: &[Arc<dyn Backend>],
+    options: &LoadOptions,
+) -> Result<Plan> {
+    let (placement, routes) = place(network, parts, backends, &[], options)?;
+    let mut pinning = Pinning::new(options.pin, &placement);
+    let mut computes = Vec::new();
+    for (device, share) in placement.shares.iter().enumerate() {
+        let (pinned, _) = pinning.divide(share, routes.rung(device), &routes);
+        computes.push(host_compute(share, options.host_compute, |weight| pinned.contains(&weight)));
+    }
+    Ok(Plan::new(network, &placement, routes.mode, routes.rungs, &computes))
 }
 
 /// Returns the first session's state too, if the options ask to warm it up.
@@ -107,10 +125,12 @@ fn allocate(
 ) -> Result<Allocated> {
     let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
     let cpu = Arc::new(CpuBackend::new());
-    let host_compute = placement.shares.iter().zip(&weights).map(|(share, weights)| match options.host_compute {
-        _ if share.lives_on_host() => Ok(HostCompute::Gpu),
-        HostCompute::Auto => faster_for_host_weights(share, weights, &*cpu),
-        chosen => Ok(chosen),
+    let host_compute = placement.shares.iter().zip(&weights).map(|(share, weights)| {
+        let is_pinned = |weight: Weight| weights[&weight.id].iter().all(|shard| shard.buffer.is_pinned());
+        match host_compute(share, options.host_compute, is_pinned) {
+            HostCompute::Auto => faster_for_host_weights(share, weights, &*cpu),
+            settled => Ok(settled),
+        }
     });
     let host_compute = host_compute.collect::<Result<_>>()?;
     let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
@@ -121,13 +141,12 @@ fn allocate(
 }
 
 fn report(engine: &Engine, routes: Routes<'_>) -> Plan {
-    let mut plan = Plan::new(&engine.network, &engine.placement, routes.mode, routes.rungs, HostCompute::Auto);
+    let mut plan = Plan::new(&engine.network, &engine.placement, routes.mode, routes.rungs, &engine.host_compute);
     tracing::info!("split by {}: {}", plan.split_mode, plan.split_reason);
     for (index, device) in plan.devices.iter_mut().enumerate() {
         let shards =
             engine.placement.shares[index].on_host.iter().flat_map(|weight| &engine.weights[index][&weight.id]);
         device.pinned_bytes = Some(shards.filter(|it| it.buffer.is_pinned()).map(|it| it.buffer.len()).sum());
-        device.host_compute = engine.host_compute[index];
         tracing::info!(
             "{}: layers {:?}; host memory is {}: {}",
             device.name,

@@ -57,8 +57,7 @@ impl ModelFile {
 
     /// What [`load`](Self::load) would do.
     pub fn plan(&self, options: &LoadOptions) -> Result<Plan> {
-        let (placement, routes) = loader::place(&self.network, &self.parts, &options.devices.open()?, &[], options)?;
-        Ok(Plan::new(&self.network, &placement, routes.mode, routes.rungs, options.host_compute))
+        loader::predict(&self.network, &self.parts, &options.devices.open()?, options)
     }
 
     /// Puts the weights on the devices.

@@ -7,6 +7,8 @@ mod buffer;
 mod ceilings;
 mod check;
 pub mod cpu;
+#[doc(hidden)]
+pub mod latency;
 mod shared;
 pub mod vulkan;
 

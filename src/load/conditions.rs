@@ -1,4 +1,4 @@
-//! What the load benchmark needs from the operating system. It serves the command line alone, and
+//! What the benchmarks need from the operating system. It serves the command line alone, and
 //! is no part of the library's interface.
 
 use std::{
@@ -59,6 +59,11 @@ impl Files {
         }
         Ok(self.0.iter().filter_map(|part| part.len).sum::<usize>() as f64 / start.elapsed().as_secs_f64())
     }
+}
+
+/// Bytes of RAM that can be had without swapping.
+pub fn available_memory() -> usize {
+    os::available_memory()
 }
 
 /// This process's resident set, in bytes.

@@ -13,6 +13,7 @@ mod windows;
 
 pub(crate) use delivery::Delivery;
 pub(crate) use homes::{Homes, Weights};
+pub(crate) use pinning::Pinning;
 pub(crate) use pipeline::deliver;
 pub(crate) use route::Routes;
 pub(crate) use verify::verify;

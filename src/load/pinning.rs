@@ -1,11 +1,11 @@
 //! Decides how much of the weights in host memory a device should import.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{Routes, windows::Imported};
 use crate::{
     PinMode, Result,
-    backend::{Backend, Buffer, Transfer},
+    backend::{Buffer, latency::submission_time},
     graph::Weight,
     host::os,
     plan::{Placement, Rung, Share},
@@ -15,7 +15,7 @@ use crate::{
 /// Some drivers walk every imported page at each submission. Pinning may add this much to one.
 const TOLERATED_DELAY: Duration = Duration::from_micros(300);
 
-pub(super) struct Pinning {
+pub(crate) struct Pinning {
     pin: PinMode,
     ram_left: usize,
     exceeds_ram: bool,
@@ -59,7 +59,7 @@ impl Pinning {
     }
 
     /// Runs `import`, and drops its result if submissions that use it are much slower.
-    pub fn unless_costly(
+    pub(super) fn unless_costly(
         &mut self,
         share: &Share,
         import: impl FnOnce() -> Result<Imported>,
@@ -78,28 +78,4 @@ impl Pinning {
         }
         Ok(Some(imported))
     }
-}
-
-/// The round trip of a tiny copy out of each of `buffers`. A driver may walk only the imports that a
-/// submission names.
-pub(crate) fn submission_time(backend: &dyn Backend, buffers: &[Buffer]) -> Result<Duration> {
-    const BYTES: usize = 2;
-    let own = backend.allocate_host(BYTES)?;
-    // Slices of one import share its handle.
-    let mut sources = vec![&own];
-    for buffer in buffers.iter().filter(|buffer| buffer.len() >= BYTES) {
-        if !sources.iter().any(|source| source.shares_handle_with(buffer)) {
-            sources.push(buffer);
-        }
-    }
-    let target = backend.allocate_host(BYTES * sources.len())?;
-    let copy = |(index, source): (usize, &Buffer)| {
-        Transfer::new(source.slice(0, BYTES)?, &target.slice(index * BYTES, BYTES)?)
-    };
-    let transfer = sources.into_iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
-    (0..8).try_fold(Duration::MAX, |best, _| {
-        let start = Instant::now();
-        backend.copy(&transfer)?.wait()?;
-        Ok(best.min(start.elapsed()))
-    })
 }

@@ -66,7 +66,7 @@ impl<'a> Routes<'a> {
         self.rungs[device] = (rung, reason.to_string());
     }
 
-    pub(super) fn rung(&self, device: usize) -> Rung {
+    pub fn rung(&self, device: usize) -> Rung {
         self.rungs[device].0
     }
 }

@@ -1,4 +1,4 @@
-//! Measures whether a GPU or the CPU multiplies faster by weights in host memory.
+//! Decides whether a GPU or the CPU multiplies by weights in host memory.
 
 use std::time::{Duration, Instant};
 
@@ -15,20 +15,31 @@ use crate::{
 const SAMPLES: usize = 8;
 const SAMPLE_BYTES: usize = 16 * MIB;
 
-/// What the weights hold makes no difference, so this can run before they are loaded.
-pub(crate) fn faster_for_host_weights(share: &Share, weights: &Weights, cpu: &dyn Backend) -> Result<HostCompute> {
+/// The matrices that the share leaves in host memory.
+fn hosted_matrices(share: &Share) -> Vec<Weight> {
     let graph = share.graph();
     let products = graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. }));
-    let hosted = Vec::from_iter(products.flat_map(|node| node.op.weights()).filter(|&weight| share.hosts(weight)));
+    products.flat_map(|node| node.op.weights()).filter(|&weight| share.hosts(weight)).collect()
+}
+
+/// What computes with the share's weights in host memory. `Auto` if only a measurement can tell.
+pub(crate) fn host_compute(share: &Share, asked: HostCompute, is_pinned: impl Fn(Weight) -> bool) -> HostCompute {
+    let hosted = hosted_matrices(share);
+    match asked {
+        _ if share.lives_on_host() => HostCompute::Gpu,
+        HostCompute::Auto if hosted.is_empty() => HostCompute::Gpu,
+        // Staging reads the weights too, and then they have still to cross the bus.
+        HostCompute::Auto if !hosted.into_iter().all(is_pinned) => HostCompute::Cpu,
+        // It reads the same RAM as the CPU, and needs no round trip through the host.
+        HostCompute::Auto if share.is_unified() => HostCompute::Gpu,
+        asked => asked,
+    }
+}
+
+/// What the weights hold makes no difference, so this can run before they are loaded.
+pub(crate) fn faster_for_host_weights(share: &Share, weights: &Weights, cpu: &dyn Backend) -> Result<HostCompute> {
+    let hosted = hosted_matrices(share);
     let Some(&largest) = hosted.iter().max_by_key(|weight| weight.bytes()) else { return Ok(HostCompute::Gpu) };
-    // Staging reads the weights too, and then they have still to cross the bus.
-    if hosted.iter().flat_map(|weight| &weights[&weight.id]).any(|shard| !shard.buffer.is_pinned()) {
-        return Ok(HostCompute::Cpu);
-    }
-    // It reads the same RAM as the CPU, and needs no round trip through the host.
-    if share.is_unified() {
-        return Ok(HostCompute::Gpu);
-    }
     let alike = hosted.iter().filter(|it| (it.dtype, it.columns) == (largest.dtype, largest.columns));
     let mut shards = Vec::from_iter(alike.flat_map(|weight| &weights[&weight.id]));
     shards.sort_by_key(|shard| std::cmp::Reverse(shard.rows.len()));

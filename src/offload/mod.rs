@@ -13,10 +13,10 @@ mod segments;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, Once},
 };
 
-pub(crate) use choice::faster_for_host_weights;
+pub(crate) use choice::{faster_for_host_weights, host_compute};
 use parking_lot::Mutex;
 
 use self::{cache::ExpertCache, ferry::Ferry};
@@ -62,6 +62,7 @@ pub(crate) struct Offload {
     cpu: Arc<dyn Backend>,
     hosted: BTreeSet<usize>,
     decodes_on_cpu: bool,
+    said_cpu_steps_in: Once,
     /// The two buffers that weights stream through, or none.
     streams: Vec<Buffer>,
     ports: Vec<Buffer>,
@@ -92,6 +93,7 @@ impl Offload {
             cpu: cpu.clone(),
             hosted: share.on_host.iter().map(|weight| weight.id).collect(),
             decodes_on_cpu: compute == HostCompute::Cpu,
+            said_cpu_steps_in: Once::new(),
             streams: allocate(vec![sizes.stream_bytes; 2])?,
             ports: allocate(vec![sizes.port_bytes; PORTS])?,
             state: Mutex::new(state),
@@ -102,6 +104,17 @@ impl Offload {
     /// Like [`Backend::compile`], for weights that may be anywhere.
     pub fn compile(self: &Arc<Self>, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
         let ways = segments::ways(graph, |op, block_bytes| self.way(op, block_bytes, bindings), &self.hosted);
+        let multiplies_on_cpu = graph
+            .nodes()
+            .iter()
+            .zip(&ways)
+            .any(|(node, &way)| way == Way::Cpu && matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. }));
+        if multiplies_on_cpu && !self.decodes_on_cpu {
+            let name = &self.backend.capabilities().name;
+            self.said_cpu_steps_in.call_once(|| {
+                tracing::warn!("the CPU computes with some weights in RAM, which {name} can neither import nor stream");
+            });
+        }
         let crosses_bus = !self.backend.capabilities().unified_memory;
         let hosts_any = graph.weights().iter().any(|weight| self.hosted.contains(&weight.id));
         if ways.iter().all(|&way| way == Way::Direct) && !(hosts_any && crosses_bus) {

@@ -97,25 +97,28 @@ impl Plan {
         placement: &Placement,
         mode: LoadMode,
         rungs: Vec<(Rung, String)>,
-        host_compute: HostCompute,
+        computes: &[HostCompute],
     ) -> Self {
-        let devices = placement.shares.iter().zip(rungs).map(|(share, (rung, reason))| DevicePlan {
-            device: share.device,
-            name: share.backend().capabilities().name.clone(),
-            layers: share.sections.start.saturating_sub(1)..(share.sections.end - 1).min(network.layers()),
-            weight_bytes: share.weight_bytes,
-            cache_bytes: share.cache_bytes,
-            scratch_bytes: share.workspace_bytes(),
-            expert_cache_bytes: share.offload.expert_cache_bytes,
-            total_bytes: share.device_bytes(),
-            budget_bytes: share.room.budget,
-            host_weight_bytes: share.on_host.iter().map(Weight::bytes).sum(),
-            pinned_bytes: None,
-            host_compute,
-            unified_memory: share.is_unified(),
-            rung,
-            reason,
-        });
+        let devices =
+            placement.shares.iter().zip(rungs).zip(computes).map(|((share, (rung, reason)), &host_compute)| {
+                DevicePlan {
+                    device: share.device,
+                    name: share.backend().capabilities().name.clone(),
+                    layers: share.sections.start.saturating_sub(1)..(share.sections.end - 1).min(network.layers()),
+                    weight_bytes: share.weight_bytes,
+                    cache_bytes: share.cache_bytes,
+                    scratch_bytes: share.workspace_bytes(),
+                    expert_cache_bytes: share.offload.expert_cache_bytes,
+                    total_bytes: share.device_bytes(),
+                    budget_bytes: share.room.budget,
+                    host_weight_bytes: share.on_host.iter().map(Weight::bytes).sum(),
+                    pinned_bytes: None,
+                    host_compute,
+                    unified_memory: share.is_unified(),
+                    rung,
+                    reason,
+                }
+            });
         Self {
             context: placement.sizes.context,
             trained_context: network.trained_context,

@@ -139,8 +139,12 @@ impl DType {
         shader_tables::table(self.name()).map_or(0, |(words, _)| 4 * words)
     }
 
+    pub(crate) fn ggml_id(self) -> u32 {
+        self.layout().ggml_id
+    }
+
     pub(crate) fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::ALL.iter().copied().find(|dtype| dtype.layout().ggml_id == id)
+        Self::ALL.iter().copied().find(|dtype| dtype.ggml_id() == id)
     }
 }
 

@@ -5,10 +5,17 @@ use fastrand::Rng;
 use super::DType;
 
 impl DType {
-    /// `count` random blocks, in each of which the largest weight is from a quarter of `size` to `size`.
-    pub(crate) fn random_blocks(self, count: usize, size: f32, random: &mut Rng) -> Vec<u8> {
+    /// `count` random weights, in whole blocks. Each block's largest is from a quarter of `size` to `size`.
+    pub(crate) fn random_weights(self, count: usize, size: f32, random: &mut Rng) -> Vec<u8> {
+        // Blocks come from a small pool, since finding one of the right size takes many tries.
+        const POOL: usize = 61;
         let suitable = self.blocks_and_peaks(random).filter(|(_, peak)| (size / 4.0..=size).contains(peak));
-        suitable.take(count).flat_map(|(block, _)| block).collect()
+        let pool = Vec::from_iter(suitable.take(POOL).map(|(block, _)| block));
+        let mut bytes = Vec::with_capacity(self.bytes(count));
+        for _ in 0..count / self.block_weights() {
+            bytes.extend_from_slice(&pool[random.usize(..POOL)]);
+        }
+        bytes
     }
 
     /// A size of weights that only subnormal scales give. `None` if the format has no scales in half precision.

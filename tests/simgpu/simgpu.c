@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 #include <vulkan/vk_icd.h>
 
 #define MIB (1ull << 20)
@@ -120,7 +121,12 @@ static void GetPhysicalDeviceProperties2(VkPhysicalDevice gpu, VkPhysicalDeviceP
     }
     WITH(Maintenance3Properties, MAINTENANCE_3_PROPERTIES) it->maxMemoryAllocationSize = max_allocation();
     WITH(DriverProperties, DRIVER_PROPERTIES) it->driverID = number("driver", it->driverID);
-    WITH(Vulkan12Properties, VULKAN_1_2_PROPERTIES) it->driverID = number("driver", it->driverID);
+    WITH(Vulkan12Properties, VULKAN_1_2_PROPERTIES) {
+        it->driverID = number("driver", it->driverID);
+        it->shaderDenormPreserveFloat16 |= number("denorm", 0);
+    }
+    WITH(ShaderIntegerDotProductProperties, SHADER_INTEGER_DOT_PRODUCT_PROPERTIES)
+        it->integerDotProduct4x8BitPackedSignedAccelerated |= number("fast_dots", 0);
     WITH(ExternalMemoryHostPropertiesEXT, EXTERNAL_MEMORY_HOST_PROPERTIES_EXT)
         it->minImportedHostPointerAlignment = import_alignment();
 }
@@ -337,7 +343,45 @@ REAL(CreateComputePipelines);
 static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32_t count, const VkComputePipelineCreateInfo *infos,
                                        const VkAllocationCallbacks *callbacks, VkPipeline *out) {
     LOCKED(pipelines += count);
+    if (is("compiler", "crashes")) abort();
+    while (is("compiler", "hangs")) pause();
     return real_CreateComputePipelines(device, cache, count, infos, callbacks, out);
+}
+
+// ---- a compiler that gets one kind of instruction wrong
+
+enum { EXT_INST = 12, COPY_OBJECT = 83, QUANTIZE_TO_F16 = 116, F_ADD = 129, F_SUB = 131, SHUFFLE = 345, SHUFFLE_XOR = 346,
+       S_DOT = 4450, U_DOT = 4451, MATRIX_MUL_ADD = 4459, UNPACK_HALF = 62 };
+
+// Writes what stands for one SPIR-V instruction at `out`, and returns its end.
+static uint32_t *miscompile(const uint32_t *in, uint32_t *out, uint32_t *next_id) {
+    const uint32_t length = in[0] >> 16, opcode = in[0] & 0xffff;
+    memcpy(out, in, 4 * length);
+    if (is("wrong", "dots") && opcode == S_DOT) out[0] = length << 16 | U_DOT;
+    if (is("wrong", "shuffles") && opcode == SHUFFLE_XOR) out[0] = length << 16 | SHUFFLE;
+    if (is("wrong", "sums") && opcode == F_ADD) out[0] = length << 16 | F_SUB;
+    if (is("wrong", "matrices") && opcode == MATRIX_MUL_ADD) {
+        out[0] = 4 << 16 | COPY_OBJECT, out[3] = in[5];
+        return out + 4;
+    }
+    // Quantising flushes subnormal halves to zero, and changes no others.
+    if (is("wrong", "subnormals") && opcode == EXT_INST && in[4] == UNPACK_HALF) {
+        out[2] = (*next_id)++;
+        memcpy(out + length, (uint32_t[]){4 << 16 | QUANTIZE_TO_F16, in[1], in[2], out[2]}, 16);
+        return out + length + 4;
+    }
+    return out + length;
+}
+REAL(CreateShaderModule);
+static VkResult CreateShaderModule(VkDevice device, const VkShaderModuleCreateInfo *info, const VkAllocationCallbacks *callbacks, VkShaderModule *out) {
+    uint32_t *code = memcpy(malloc(2 * info->codeSize), info->pCode, 20), *end = code + 5;
+    for (const uint32_t *in = info->pCode + 5; in < info->pCode + info->codeSize / 4; in += in[0] >> 16)
+        end = miscompile(in, end, &code[3]);
+    VkShaderModuleCreateInfo real = *info;
+    real.pCode = code, real.codeSize = 4 * (end - code);
+    VkResult result = real_CreateShaderModule(device, &real, callbacks, out);
+    free(code);
+    return result;
 }
 
 // ---- queues: family 1, transfer only, is a second door to lavapipe's one queue
@@ -499,7 +543,7 @@ static PFN_vkVoidFunction intercept(const char *function, PFN_vkVoidFunction rea
         HOOK(CreateCommandPool), HOOK(QueueWaitIdle), HOOK(QueueSubmit), HOOK(QueueSubmit2),
         HOOK(QueueBeginDebugUtilsLabelEXT), HOOK(QueueEndDebugUtilsLabelEXT), HOOK(WaitForFences), HOOK(WaitSemaphores),
         HOOK(GetFenceStatus), HOOK(GetSemaphoreCounterValue), HOOK(DeviceWaitIdle), HOOK(GetPhysicalDeviceFeatures2),
-        HOOK(SetDebugUtilsObjectNameEXT), HOOK(QueueInsertDebugUtilsLabelEXT),
+        HOOK(SetDebugUtilsObjectNameEXT), HOOK(QueueInsertDebugUtilsLabelEXT), HOOK(CreateShaderModule),
     };
     for (size_t i = 0; real && i < sizeof hooks / sizeof *hooks; i++) {
         size_t length = strlen(hooks[i].name);

@@ -135,6 +135,7 @@ fn errors_exit_with_1_and_wrong_usage_with_2() {
         ("run -m tiny.gguf -p hello -c 2 --backend cpu", 1, "--ctx-size"),
         ("logits -m tiny.gguf --tokens 999 --out out.npy --backend cpu", 1, "token 999"),
         ("logits -m tiny.gguf --tokens 1 --out tiny.gguf", 1, "would overwrite a model"),
+        ("bench -m tiny.gguf -r 18446744073709551615", 1, "lower -p, -n, -d or -r"),
         ("plan -m tiny.gguf --vram-budget 1M", 1, "--vram-budget"),
         ("run -m tiny.gguf", 2, "--prompt"),
         ("run -m tiny.gguf -p hi --top-p 2", 2, "--top-p"),
@@ -177,6 +178,19 @@ fn bench_gives_rates_ceilings_and_at_most_seven_dispatches_a_layer() {
         .map(|it| it["calls"].as_u64().unwrap())
         .sum();
     assert!((3 * 5..=3 * 7).contains(&calls), "{calls}");
+}
+
+#[test]
+fn a_prompts_last_feed_forward_network_runs_for_one_row() {
+    let report = Desk::new().json("bench -m tiny.gguf -p 32 -n 0 -r 1 -c 64 --profile");
+    let calls = |family: &str| -> u64 {
+        let gates = report["devices"][0]["prefill_profile"].as_array().unwrap().iter().filter(|it| {
+            let kernel = it["kernel"].as_str().unwrap();
+            kernel.starts_with(family) && kernel.contains("gate")
+        });
+        gates.map(|it| it["calls"].as_u64().unwrap()).sum()
+    };
+    assert_eq!((calls("matmul"), calls("matvec")), (2, 1), "{report}");
 }
 
 #[test]

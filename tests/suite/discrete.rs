@@ -2,42 +2,10 @@
 
 use std::fs;
 
-use tempfile::TempDir;
-
 use crate::support::{
-    assert_mentions, assert_within,
-    simulated::{AMD, NO_IMPORT, NVIDIA, Run},
-    tiny::Tiny,
-    tokens,
+    assert_mentions,
+    simulated::{AMD, Bench, NO_IMPORT, NVIDIA},
 };
-
-struct Bench {
-    folder: TempDir,
-    count: u32,
-    expected: Vec<f32>,
-}
-
-impl Bench {
-    fn new(count: u32) -> Self {
-        let (folder, tiny) = (tempfile::tempdir().unwrap(), Tiny::usual());
-        fs::write(folder.path().join("tiny.gguf"), tiny.gguf().bytes()).unwrap();
-        Self { folder, count, expected: tiny.logits(&tokens(count)) }
-    }
-
-    /// Checks the logits, if the command succeeds.
-    fn run(&self, gpus: &[&str], flags: &str) -> Run {
-        let [model, out] = ["tiny.gguf", "out.npy"].map(|name| self.folder.path().join(name).display().to_string());
-        let ids = Vec::from_iter(tokens(self.count).iter().map(u32::to_string)).join(",");
-        let arguments =
-            ["logits", "-m", &model, "--tokens", &ids, "--out", &out, "-c", "64"].into_iter().chain(flags.split(' '));
-        let run = Run::new(gpus, &Vec::from_iter(arguments));
-        if run.output.status.success() {
-            // The kernels for real GPUs take prompts in 8 bits.
-            assert_within(&bytemuck::pod_collect_to_vec(&fs::read(out).unwrap()[128..]), &self.expected, 3e-2);
-        }
-        run
-    }
-}
 
 #[test]
 fn three_unlike_cards_run_a_model_in_either_split() {
@@ -65,6 +33,8 @@ fn refused_imports_and_small_heaps_are_worked_around() {
 
 fn sweep(fault: &str, counter: &str, message: &str) -> usize {
     let (bench, flags) = (Bench::new(1), "-ts 1,1 -b 1");
+    // The first run tries the kernels, and later ones find its verdict.
+    bench.run(&[AMD, NVIDIA], flags);
     let clean = bench.run(&[AMD, NVIDIA], flags);
     let mut survived = 0;
     for (gpu, nth) in (0..2).flat_map(|gpu| (1..=clean.count(gpu, counter)).map(move |nth| (gpu, nth))) {
@@ -88,4 +58,32 @@ fn any_allocation_can_fail() {
 #[test]
 fn the_device_can_be_lost_at_any_submission() {
     sweep("lose_at", "submits", "was lost");
+}
+
+#[test]
+fn a_loss_while_kernels_are_tried_is_reported_and_blamed_on_no_feature() {
+    let bench = Bench::new(1);
+    let first_contact = bench.run(&[AMD], "-b 1").count(0, "submits");
+    assert!(first_contact > 4 * bench.run(&[AMD], "-b 1").count(0, "submits"));
+    fs::remove_dir_all(bench.cache()).unwrap();
+    let lost = bench.run(&[&format!("lose_at={},{AMD}", first_contact / 2)], "-b 1");
+    assert_mentions(lost.stderr(), &["was lost"]);
+    let next = bench.run(&[AMD], "-b 1 -v");
+    assert!(next.output.status.success() && !next.stderr().contains("runs without"), "{}", next.stderr());
+}
+
+#[test]
+fn an_integrated_gpu_fills_its_own_heap_and_imports_only_the_rest() {
+    let (bench, integrated) = (Bench::new(11), format!("type=integrated,{AMD}"));
+    let weights = 2_500_000;
+    let roomy = bench.run(&[&integrated], "-b 10");
+    assert!(roomy.output.status.success() && !roomy.stderr().contains("RAM"), "{}", roomy.stderr());
+    assert!(roomy.count(0, "copied") > weights);
+
+    let pinned = bench.run(&[&integrated], "-b 10 -ngl 1 --pin on");
+    assert!(pinned.output.status.success() && !pinned.stderr().contains("CPU"), "{}", pinned.stderr());
+    let unpinned = bench.run(&[&integrated], "-b 10 -ngl 1 --pin off");
+    assert!(unpinned.output.status.success());
+    assert_mentions(unpinned.stderr(), &["the CPU, and no GPU, computes with 1.6 MiB"]);
+    assert!(pinned.count(0, "copied") < weights / 2);
 }

@@ -3,10 +3,10 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use vkinfer::{Error, LoadOptions, ModelFile, Plan, Source, backend::cpu::CpuBackend};
+use vkinfer::{Error, HostCompute, LoadOptions, ModelFile, PinMode, Plan, Source, backend::cpu::CpuBackend};
 
 use crate::support::{
-    assert_close, assert_mentions,
+    assert_close, assert_mentions, assert_within,
     devices::{Altered, Gpus, cards},
     logits, options,
     tiny::Tiny,
@@ -87,6 +87,24 @@ fn an_integrated_gpu_takes_only_what_the_card_cannot() {
         options.context = Some(64);
         assert_eq!(layers(&file().plan(&options).unwrap()), expected);
     }
+}
+
+#[test]
+fn an_integrated_gpus_own_heap_comes_first_and_the_plan_says_what_computes_with_the_rest() {
+    let plan = |memory, pin| {
+        let own_heap = |it: &mut Altered| (it.capabilities.unified_memory, it.capabilities.own_heap) = (true, true);
+        let mut options = automatic(&[Altered::card(memory, own_heap)]);
+        (options.context, options.host_compute, options.pin) = (Some(64), HostCompute::Auto, pin);
+        let planned = file().plan(&options).unwrap();
+        let loaded = file().load(&options).unwrap();
+        // The CPU rounds its inputs.
+        assert_within(&logits(&loaded, &tokens(3)), &Tiny::usual().logits(&tokens(3)), 3e-2);
+        assert_eq!(planned.devices[0].host_compute, loaded.plan().devices[0].host_compute);
+        (planned.host_bytes > 0, planned.devices[0].host_compute)
+    };
+    assert_eq!(plan(64 << 20, PinMode::Off), (false, HostCompute::Gpu));
+    assert_eq!(plan(1900 * KIB, PinMode::On), (true, HostCompute::Gpu));
+    assert_eq!(plan(1900 * KIB, PinMode::Off), (true, HostCompute::Cpu));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::Case;
 use crate::{
     Error, Result,
     backend::{BUFFER_ALIGNMENT, Backend, Bindings, Buffer, Cache, Program, Shard, Step, Transfer, cpu},
-    graph::{Op, Weight},
+    graph::Op,
     plan::cut_rows,
 };
 
@@ -36,7 +36,7 @@ impl Data {
                 let multiplies = matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. });
                 let size = if multiplies { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
                 let size = case.subnormal_scales.then(|| weight.dtype.subnormal_size()).flatten().unwrap_or(size);
-                weights.insert(weight.id, random_weights(weight, size, &mut random));
+                weights.insert(weight.id, weight.dtype.random_weights(weight.rows * weight.columns, size, &mut random));
             }
             if let Op::Embed { vocabulary: size, .. } = node.op {
                 vocabulary = vocabulary.min(size as u32);
@@ -65,18 +65,6 @@ impl Data {
 /// Room beyond the step, which stays poisoned.
 fn context(case: &Case) -> usize {
     case.position + case.tokens + 5
-}
-
-/// Drawn from a small pool of blocks, since finding one of the right size takes many tries.
-fn random_weights(weight: Weight, size: f32, random: &mut Rng) -> Vec<u8> {
-    const POOL: usize = 61;
-    let pool = weight.dtype.random_blocks(POOL, size, random);
-    let blocks = Vec::from_iter(pool.chunks(pool.len() / POOL));
-    let mut bytes = Vec::with_capacity(weight.bytes());
-    while bytes.len() < weight.bytes() {
-        bytes.extend_from_slice(blocks[random.usize(..POOL)]);
-    }
-    bytes
 }
 
 /// A case on one device.

@@ -137,3 +137,17 @@ impl Drop for Instance {
         }
     }
 }
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sdk_comes_before_homebrew_and_the_working_folder_is_never_searched() {
+        let usual = ["/usr/local/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib"].map(PathBuf::from);
+        let with_sdk = loaders_on_macos(Some("/sdk/macOS".into()));
+        assert_eq!(with_sdk[0], PathBuf::from("/sdk/macOS/lib/libvulkan.1.dylib"));
+        assert_eq!(with_sdk[1..], usual);
+        assert_eq!(loaders_on_macos(Some("".into())), usual);
+    }
+}

@@ -9,6 +9,7 @@ mod commands;
 mod descriptors;
 mod device;
 mod disk_cache;
+mod facts;
 mod fuse;
 mod hardware;
 mod instance;

@@ -25,13 +25,14 @@ pub(super) struct Physical {
     pub limits: vk::PhysicalDeviceLimits,
     pub memory: vk::PhysicalDeviceMemoryProperties,
     pub max_allocation: usize,
+    pub families: Vec<vk::QueueFamilyProperties>,
     pub compute_family: u32,
     /// The family of copy engines, if there is one.
     pub transfer_family: Option<u32>,
     pub timestamp_bits: u32,
     /// Differs between cards, drivers and driver versions.
     pub identity: String,
-    extensions: Vec<vk::ExtensionProperties>,
+    pub extensions: Vec<vk::ExtensionProperties>,
 }
 
 /// Everything that is read through the chained queries.
@@ -122,6 +123,7 @@ impl Physical {
             compute_family,
             transfer_family: family(Queue::TRANSFER, Queue::COMPUTE | Queue::GRAPHICS | video),
             timestamp_bits: families.get(compute_family as usize).map_or(0, |family| family.timestamp_valid_bits),
+            families,
             extensions,
         };
         physical.info.free_bytes = if modern { physical.budget().unwrap_or(physical.info.memory_bytes) } else { 0 };
@@ -152,7 +154,7 @@ impl Physical {
         left - left / 8
     }
 
-    fn heap_budget(&self, heap: usize) -> Option<usize> {
+    pub fn heap_budget(&self, heap: usize) -> Option<usize> {
         if !self.offers(ext::memory_budget::NAME) {
             return None;
         }

@@ -16,6 +16,7 @@ use crate::{
         cpu::CpuBackend,
     },
     graph::{Builder, Graph, Heads},
+    threads,
     units::MIB,
 };
 
@@ -71,12 +72,16 @@ impl VulkanBackend {
         Ok(())
     }
 
-    /// Times the kernel variants for a layer of an 8B model in `dtype`, and stores nothing.
+    /// Times the kernel variants for a layer of an 8B model, in each format at its batch, and stores nothing.
     #[doc(hidden)]
-    pub fn time_kernels(&self, dtype: DType, tokens: usize, mut report: impl FnMut(Trial)) -> Result<()> {
-        let mut builder = Builder::new();
-        Layer::typical(dtype).build(&mut builder);
-        for problem in self.problems([(&builder.finish()?, tokens.clamp(1, 512))], CacheType::F16)? {
+    pub fn time_kernels(&self, layers: &[(DType, usize)], mut report: impl FnMut(Trial)) -> Result<()> {
+        let mut graphs = Vec::new();
+        for &(dtype, tokens) in layers {
+            let mut builder = Builder::new();
+            Layer::typical(dtype).build(&mut builder);
+            graphs.push((builder.finish()?, tokens.clamp(1, 512)));
+        }
+        for problem in self.problems(graphs.iter().map(|(graph, tokens)| (graph, *tokens)), CacheType::F16)? {
             report(self.trial(problem)?.0);
         }
         Ok(())
@@ -109,14 +114,17 @@ impl VulkanBackend {
         let fixture = Fixture::new(self, &case, &data)?;
         let hardware = self.trust.hardware();
         let candidates = hardware.candidates(problem);
+        // Compiling takes longer than the race, and so is shared among the cores.
+        let bindings = &fixture.bindings;
+        let compiled = threads::share_out(&candidates, |&variant| {
+            self.compile_with(&case.graph, bindings, hardware, &mut |_| variant)
+        });
         let mut programs = Vec::new();
-        for &variant in &candidates {
-            let checked = self.compile_with(&case.graph, &fixture.bindings, hardware, &mut |_| variant).and_then(
-                |mut program| {
-                    let right = deviation(&fixture.run(&mut *program)?, &expected) <= tolerance(&case, [&variant]);
-                    Ok(right.then_some(program))
-                },
-            );
+        for (variant, program) in candidates.iter().zip(compiled) {
+            let checked = program.and_then(|mut program| {
+                let right = deviation(&fixture.run(&mut *program)?, &expected) <= tolerance(&case, [variant]);
+                Ok(right.then_some(program))
+            });
             programs.push(match checked {
                 Err(error @ Error::DeviceLost { .. }) => return Err(error),
                 other => other.ok().flatten(),

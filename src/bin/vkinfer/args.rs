@@ -10,8 +10,8 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{ValueEnum, builder::PossibleValuesParser};
 use vkinfer::{
-    DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Size, Source, SplitMode,
-    Tokenizer,
+    DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Plan, Size, Source,
+    SplitMode, Tokenizer,
     backend::{
         CacheType,
         vulkan::{self, Kernels, VulkanBackend, VulkanOptions},
@@ -251,7 +251,15 @@ impl ModelArgs {
 
     /// Reads the header, and does `prepare` with it, while the devices start.
     pub fn open<T>(&self, prepare: impl FnOnce(&mut ModelFile) -> Result<T>) -> Result<(ModelFile, Gpus, T)> {
-        let source = self.name.source()?;
+        self.open_source(self.name.source()?, prepare)
+    }
+
+    /// The same, for a model other than the one that the flags name.
+    pub fn open_source<T>(
+        &self,
+        source: Source,
+        prepare: impl FnOnce(&mut ModelFile) -> Result<T>,
+    ) -> Result<(ModelFile, Gpus, T)> {
         std::thread::scope(|scope| {
             let gpus = std::thread::Builder::new().spawn_scoped(scope, || self.open_gpus())?;
             let mut file = ModelFile::open(source)?;
@@ -317,8 +325,20 @@ pub fn load(file: ModelFile, mut options: LoadOptions) -> Result<Model> {
         );
     }
     let by_choice = options.gpu_layers.is_some() || options.host_expert_layers > 0;
-    if !by_choice && plan.devices.iter().any(|it| it.host_weight_bytes > 0 && !it.unified_memory) {
+    let on_gpus = !matches!(options.devices, Devices::Cpu);
+    if on_gpus && !by_choice && plan.host_bytes > 0 {
         terminal::note(format_args!("{} of weights do not fit in VRAM, and stay in RAM", Size(plan.host_bytes)));
     }
+    if let Some(notice) = cpu_notice(plan) {
+        terminal::note(notice);
+    }
     Ok(model)
+}
+
+/// Says so if the CPU stands in for a GPU.
+pub fn cpu_notice(plan: &Plan) -> Option<String> {
+    let relieved = plan.devices.iter().filter(|device| device.host_compute == HostCompute::Cpu);
+    // Devices may read the same weights.
+    let bytes = relieved.map(|device| device.host_weight_bytes).sum::<usize>().min(plan.host_bytes);
+    (bytes > 0).then(|| format!("in decoding the CPU, and no GPU, computes with {} of weights in RAM", Size(bytes)))
 }

@@ -1,37 +1,32 @@
 //! `vkinfer bench`
 
-use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vkinfer::{
-    Error, Model, ModelFile, Sampler, Sampling, Session, Size,
+    Generated, ModelFile, Size, Source,
     backend::{Ceilings, cpu::CpuBackend, vulkan::KernelTime},
 };
 
 use crate::{
-    args::{self, Gpus, ModelArgs},
+    args::{self, ModelArgs},
     input,
+    runs::Runs,
     terminal::{self, out, row},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Tokens of the prompt; 0 skips it
-    #[arg(short = 'p', long, value_name = "N", default_value_t = 512)]
-    n_prompt: u32,
-    /// Tokens to decode; 0 skips it
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 128)]
-    n_gen: u32,
-    /// Tokens already in the context before each
-    #[arg(short = 'd', long, visible_alias = "n-depth", value_name = "N", default_value_t = 0)]
-    depth: u32,
+    #[command(flatten)]
+    runs: Runs,
+    /// Make up a model with random weights: llama-8b, qwen3-30b-a3b, big, small or small-moe, and
+    /// :LAYERS to change its depth
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "file"])]
+    generated: Option<Generated>,
     /// Take the tokens from this text, and not at random: which experts are used depends on them
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
-    /// Timed runs, after one to warm up
-    #[arg(short, long, value_name = "N", default_value = "3")]
-    repetitions: NonZeroUsize,
     /// List the time in each kernel, from the GPU's timestamps; this slows the run
     #[arg(long)]
     profile: bool,
@@ -62,16 +57,6 @@ struct Report {
     devices: Vec<DeviceReport>,
 }
 
-/// The timed runs of prefill or of decoding.
-#[derive(Default)]
-struct Phase {
-    tps: Option<f64>,
-    uploaded_bytes: Option<usize>,
-    hit_rate: Option<f64>,
-    /// For each GPU.
-    profiles: Vec<Vec<KernelTime>>,
-}
-
 #[derive(Serialize)]
 struct DeviceReport {
     name: String,
@@ -81,7 +66,11 @@ struct DeviceReport {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (file, gpus, tokens) = args.model.open(|file| tokens(&args, file))?;
+    let source = match args.generated {
+        Some(generated) => Source::seekable(generated.reader()),
+        None => args.model.name.source()?,
+    };
+    let (file, gpus, tokens) = args.model.open_source(source, |file| tokens(&args, file))?;
     ensure!(!args.profile || !gpus.is_empty(), "--profile needs a Vulkan device");
     // Before the model takes the memory.
     let of_cpu = gpus.is_empty().then(|| CpuBackend::new().ceilings());
@@ -90,9 +79,7 @@ pub fn main(args: Args) -> Result<()> {
         gpus.iter().try_for_each(|gpu| gpu.start_profile())?;
     }
     let model = args::load(file, args.model.options(&gpus))?;
-    let mut bench = Bench::new(&args, &model, &gpus, tokens)?;
-    let mut prefill = bench.run(args.n_prompt as usize, args.n_prompt as usize)?;
-    let mut decode = bench.run(args.n_gen as usize, 1)?;
+    let [mut prefill, mut decode] = args.runs.measure(&model, &gpus, &tokens)?;
 
     let info = model.info();
     let take = |profiles: &mut Vec<_>, device: usize| profiles.get_mut(device).map(std::mem::take).unwrap_or_default();
@@ -103,10 +90,10 @@ pub fn main(args: Args) -> Result<()> {
         decode_profile: take(&mut decode.profiles, it.device),
     });
     let report = Report {
-        n_prompt: args.n_prompt,
-        n_gen: args.n_gen,
-        depth: args.depth,
-        repetitions: args.repetitions,
+        n_prompt: args.runs.n_prompt,
+        n_gen: args.runs.n_gen,
+        depth: args.runs.depth,
+        repetitions: args.runs.repetitions,
         prefill_tps: prefill.tps,
         decode_tps: decode.tps,
         prefill_uploaded_bytes: prefill.uploaded_bytes,
@@ -119,67 +106,13 @@ pub fn main(args: Args) -> Result<()> {
     if args.json { terminal::json(&report) } else { print(&report) }
 }
 
-/// The tokens before the runs, and then those of each run. A run has its own, or an expert cache
-/// would know them already.
 fn tokens(args: &Args, model: &ModelFile) -> Result<Vec<u32>> {
-    let needed = args.depth as usize + (1 + args.repetitions.get()) * args.n_prompt.max(args.n_gen) as usize;
-    ensure!(needed < 1 << 28, "the benchmark would take {needed} tokens; lower -p, -n, -d or -r");
-    let Some(path) = &args.file else {
-        let (mut random, vocabulary) = (fastrand::Rng::with_seed(1), model.info().vocabulary as u32);
-        return Ok((0..needed).map(|_| random.u32(..vocabulary)).collect());
-    };
+    let Some(path) = &args.file else { return args.runs.random_tokens(model.info().vocabulary) };
+    let needed = args.runs.tokens_needed()?;
     let tokens = model.tokenizer()?.encode(&input::read_text(path, &args.model.name)?)?;
     let (path, found) = (path.display(), tokens.len());
     ensure!(found >= needed, "--file {path} has {found} tokens and the runs take {needed}; lower -p, -n or -r");
     Ok(tokens)
-}
-
-struct Bench<'a> {
-    args: &'a Args,
-    gpus: &'a Gpus,
-    session: Session,
-    greedy: Sampler,
-    tokens: Vec<u32>,
-}
-
-impl<'a> Bench<'a> {
-    fn new(args: &'a Args, model: &Model, gpus: &'a Gpus, mut tokens: Vec<u32>) -> Result<Self> {
-        let mut session = model.session()?;
-        let (needed, context) = (args.depth as usize + args.n_prompt.max(args.n_gen) as usize, session.context());
-        ensure!(
-            needed <= context,
-            "the benchmark needs {needed} positions and the context has {context}; raise --ctx-size"
-        );
-        session.feed(tokens.drain(..args.depth as usize).as_slice())?;
-        Ok(Self { args, gpus, session, greedy: Sampler::new(&Sampling::greedy())?, tokens })
-    }
-
-    /// Runs of `count` tokens, which choose a token after every `step` of them.
-    fn run(&mut self, count: usize, step: usize) -> Result<Phase> {
-        if count == 0 {
-            return Ok(Phase::default());
-        }
-        let profiles = || Vec::from_iter(self.gpus.iter().map(|gpu| gpu.take_profile()));
-        let mut run = |tokens: &[u32]| -> Result<_, Error> {
-            self.session.rewind(self.args.depth as usize);
-            for tokens in tokens.chunks(step) {
-                self.session.feed(tokens)?;
-                self.session.sample(&mut self.greedy)?;
-            }
-            Ok(self.session.traffic())
-        };
-        let before = run(&self.tokens[..step])?;
-        profiles();
-        let (start, timed) = (Instant::now(), &self.tokens[step..][..self.args.repetitions.get() * count]);
-        let after = timed.chunks(count).try_fold(before, |_, tokens| run(tokens))?;
-        let lookups = after.expert_lookups - before.expert_lookups;
-        Ok(Phase {
-            tps: Some(timed.len() as f64 / start.elapsed().as_secs_f64()),
-            uploaded_bytes: Some((after.uploaded_bytes - before.uploaded_bytes) / timed.len()),
-            hit_rate: (lookups > 0).then(|| (after.expert_hits - before.expert_hits) as f64 / lookups as f64),
-            profiles: profiles(),
-        })
-    }
 }
 
 fn print(report: &Report) -> Result<()> {

@@ -1,17 +1,20 @@
 //! `vkinfer bench-load`
 
 use std::{
+    env,
+    io::{self, BufReader},
     num::NonZeroUsize,
-    path::Path,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
+use tempfile::{NamedTempFile, TempPath};
 use vkinfer::{
-    LoadMode, Model, Sampler, Sampling, Size,
+    Generated, LoadMode, Model, Sampler, Sampling, Size,
     backend::{Backend, Transfer, vulkan::VulkanBackend},
     conditions::{Files, resident_bytes},
 };
@@ -27,6 +30,12 @@ pub struct Args {
     /// Rounds, in each of which every case has a turn; the median is reported
     #[arg(short, long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
+    /// Write a model with random weights to a temporary file, and load that; bench --help has the names
+    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    generated: Option<Generated>,
+    /// Write it to this new file instead, and keep it
+    #[arg(long, value_name = "FILE", requires = "generated")]
+    save: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -79,7 +88,21 @@ struct Ceilings {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let path = args.model.name.path()?;
+    // A temporary file lasts until the end of this function.
+    let temporary;
+    let path = match (args.generated, args.save) {
+        (Some(generated), Some(path)) => {
+            ensure!(!path.exists(), "--save {} exists; name a new file", path.display());
+            // It gets its name only once it is whole.
+            write(generated, path.parent().unwrap_or(Path::new(".")))?.persist_noclobber(&path)?;
+            path
+        }
+        (Some(generated), None) => {
+            temporary = write(generated, &env::temp_dir())?;
+            temporary.to_path_buf()
+        }
+        (None, _) => args.model.name.path()?,
+    };
     let files = Files::open(&path)?;
     let (cases, ceilings) = match args.model.mode() {
         Some(mode) => {
@@ -105,6 +128,14 @@ pub fn main(args: Args) -> Result<()> {
     };
     let rows = Vec::from_iter(runs.into_iter().map(median));
     if args.json { terminal::json(&rows) } else { print(&rows, &ceilings) }
+}
+
+fn write(generated: Generated, folder: &Path) -> Result<TempPath> {
+    let failed =
+        |error: io::Error| anyhow!("cannot write {} in {}: {error}", Size(generated.bytes()), folder.display());
+    let mut file = NamedTempFile::new_in(folder).map_err(failed)?;
+    io::copy(&mut BufReader::with_capacity(1 << 20, generated.reader()), &mut file).map_err(failed)?;
+    Ok(file.into_temp_path())
 }
 
 fn all_cases(model: &ModelArgs, files: &Files) -> Result<(Vec<(Case, ModelArgs)>, Ceilings)> {
@@ -142,7 +173,7 @@ fn all_cases(model: &ModelArgs, files: &Files) -> Result<(Vec<(Case, ModelArgs)>
 }
 
 /// Bytes a second that these devices copy from host memory, all at once.
-fn copy_rate(gpus: &[std::sync::Arc<VulkanBackend>]) -> Result<f64> {
+pub fn copy_rate(gpus: &[std::sync::Arc<VulkanBackend>]) -> Result<f64> {
     const PIECE: usize = 4 << 20;
     let transfers = gpus.iter().map(|gpu| {
         let pieces = (gpu.free_memory() / 2 / PIECE).clamp(1, 64);

@@ -15,7 +15,9 @@ mod logits;
 mod perplexity;
 mod plan;
 mod reply;
+mod report;
 mod run;
+mod runs;
 mod terminal;
 mod tokenize;
 mod tune;
@@ -64,6 +66,8 @@ enum Command {
     Tune(tune::Args),
     /// Check every kernel on these GPUs against the CPU
     Check(check::Args),
+    /// Measure and check everything about these GPUs, with no model or network
+    Report(report::Args),
     /// Show the driver's statistics for each kernel
     Kernels(kernels::Args),
     /// Print a script that completes these commands in a shell
@@ -90,6 +94,7 @@ fn main() -> ExitCode {
         Command::BenchLoad(args) => bench_load::main(args),
         Command::Tune(args) => tune::main(args),
         Command::Check(args) => check::main(args),
+        Command::Report(args) => report::main(args),
         Command::Kernels(args) => kernels::main(args),
         Command::Completions(args) => completions::main(args),
     });

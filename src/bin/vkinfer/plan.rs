@@ -4,7 +4,7 @@ use anyhow::Result;
 use vkinfer::Size;
 
 use crate::{
-    args::ModelArgs,
+    args::{ModelArgs, cpu_notice},
     terminal::{self, out, row},
 };
 
@@ -48,6 +48,9 @@ pub fn main(args: Args) -> Result<()> {
     out!("\n{} of weights stay in RAM", Size(plan.host_bytes))?;
     for device in &plan.devices {
         out!("{}", terminal::escape(&format!("{} is {}: {}", device.name, device.rung, device.reason)))?;
+    }
+    if let Some(notice) = cpu_notice(&plan) {
+        out!("{notice}")?;
     }
     Ok(())
 }

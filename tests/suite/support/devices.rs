@@ -88,7 +88,7 @@ pub struct Altered {
     pub host_memory: usize,
     pub speed: Option<f64>,
     pub imports: Imports,
-    /// Like RADV, whose submissions walk the pages of every import.
+    /// Like RADV, whose submissions walk the pages of the imports that they name.
     pub imports_slow_copies: bool,
     /// Hears how many steps have been submitted, before each.
     pub on_submit: Option<Arc<dyn Fn(usize) + Send + Sync>>,
@@ -228,7 +228,11 @@ impl Backend for Altered {
 
     fn copy(&self, transfers: &[Transfer]) -> Result<Box<dyn Pending>> {
         self.call()?;
-        if self.imports_slow_copies && self.imported.lock().unwrap().iter().any(|it| it.len() > 100_000) {
+        let reads_a_large_import = |transfer: &Transfer| {
+            let address = transfer.from.host().map_or(0, |host| host.as_ptr().addr());
+            self.imported.lock().unwrap().iter().any(|it| it.len() > 100_000 && it.contains(&address))
+        };
+        if self.imports_slow_copies && transfers.iter().any(reads_a_large_import) {
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
         self.copied.fetch_add(transfers.iter().map(|it| it.from.len()).sum(), Relaxed);

@@ -1,8 +1,16 @@
 //! Runs the command line on lavapipe behind `tests/simgpu`, which makes it keep a discrete card's rules.
 
-use std::{env, fs, process::Output, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Output,
+    time::Duration,
+};
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{assert_within, tiny::Tiny, tokens};
 
 pub const AMD: &str = "import=anon,max_import=1024,dma=0,vendor=0x1002,driver=3";
 pub const NVIDIA: &str = "import=writable,vendor=0x10de,driver=4";
@@ -16,7 +24,7 @@ pub struct Run {
 
 impl Run {
     /// Fails on any message of the validation layer, and on a leak.
-    pub fn new(gpus: &[&str], arguments: &[&str]) -> Self {
+    pub fn new(gpus: &[&str], arguments: &[&str], cache: &Path) -> Self {
         let (folder, shim) = (tempfile::tempdir().unwrap(), env::var("SIMGPU").expect("run the tests with ./dev test"));
         let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_vkinfer"));
         let mut manifests = Vec::new();
@@ -31,7 +39,7 @@ impl Run {
         }
         let counters = folder.path().join("counters");
         command.env("VK_DRIVER_FILES", env::join_paths(manifests).unwrap()).env("SIMGPU_STATS", &counters);
-        command.env("VKINFER_CACHE", folder.path()).envs([
+        command.env("VKINFER_CACHE", cache).envs([
             ("VK_LOADER_DISABLE_SELECT", "1"),
             ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
             ("VK_LAYER_VALIDATE_SYNC", "1"),
@@ -54,5 +62,42 @@ impl Run {
 
     pub fn stderr(&self) -> String {
         String::from_utf8_lossy(&self.output.stderr).into_owned()
+    }
+}
+
+/// A tiny model, the logits that it must give, and a cache that lasts from run to run.
+pub struct Bench {
+    folder: TempDir,
+    count: u32,
+    expected: Vec<f32>,
+}
+
+impl Bench {
+    pub fn new(count: u32) -> Self {
+        Self::of(&Tiny::usual(), count)
+    }
+
+    pub fn of(tiny: &Tiny, count: u32) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("tiny.gguf"), tiny.gguf().bytes()).unwrap();
+        Self { folder, count, expected: tiny.logits(&tokens(count)) }
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.folder.path().join("cache")
+    }
+
+    /// Checks the logits, if the command succeeds.
+    pub fn run(&self, gpus: &[&str], flags: &str) -> Run {
+        let [model, out] = ["tiny.gguf", "out.npy"].map(|name| self.folder.path().join(name).display().to_string());
+        let ids = Vec::from_iter(tokens(self.count).iter().map(u32::to_string)).join(",");
+        let arguments =
+            ["logits", "-m", &model, "--tokens", &ids, "--out", &out, "-c", "64"].into_iter().chain(flags.split(' '));
+        let run = Run::new(gpus, &Vec::from_iter(arguments), &self.cache());
+        if run.output.status.success() {
+            // The kernels for real GPUs take prompts in 8 bits.
+            assert_within(&bytemuck::pod_collect_to_vec(&fs::read(out).unwrap()[128..]), &self.expected, 3e-2);
+        }
+        run
     }
 }
