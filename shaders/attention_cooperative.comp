@@ -40,7 +40,7 @@ void stage_queries(uint key_head, uint first_query) {
 
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
 uvec4 read_halves(uint which, uint key, uint last, uint key_head, uint eight) {
-    if (BYTE_CACHE) return pack_eight(read_cache(which, min(key, last), key_head, eight));
+    if (QUANTISED_CACHE) return pack_eight(read_cache(which, min(key, last), key_head, eight));
     const uint at = cache_row(min(key, last)) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
     return which == KEYS ? key_halves[at] : value_halves[at];
 }

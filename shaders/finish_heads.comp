@@ -59,7 +59,7 @@ void main() {
             if (normed) both[side] *= factor * vector_entry(part, OPERATION == NORM_HEAD ? within : head + within);
         }
         if (part < 2) both = rotate(both, pair, token);
-        if (part == 0 || BYTE_CACHE) {
+        if (part == 0 || CACHE_BITS < 16) {
             UNROLLED(side, 2) store(part, row + head + 2 * pair + side, floatBitsToUint(both[side]));
         } else {
             store(part, (cache_row(step_.position + token) * width + head) / 2 + pair, pack_nearest(both));

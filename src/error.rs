@@ -53,7 +53,7 @@ pub enum Error {
     OutOfHostMemory { bytes: usize, cause: io::Error },
 
     /// A device refused an allocation.
-    #[error("{device} ran out of memory while {action}; lower --vram-budget, --ctx-size or --batch-size")]
+    #[error("{device} ran out of memory while {action}; lower the VRAM budget, the context size or the batch size")]
     #[non_exhaustive]
     OutOfDeviceMemory { device: String, action: String },
 
@@ -68,17 +68,17 @@ pub enum Error {
     DeviceLost { device: String, action: String },
 
     /// Any other failure of a driver.
-    #[error("{device} failed while {action}: {reason}; update its driver or choose another --device")]
+    #[error("{device} failed while {action}: {reason}; update its driver or choose another device")]
     #[non_exhaustive]
     Driver { device: String, action: String, reason: String },
 
     /// The session has no room for more tokens.
-    #[error("{needed} tokens do not fit a context of {context}; raise --ctx-size or shorten the text")]
+    #[error("{needed} tokens do not fit a context of {context}; raise the context size or shorten the text")]
     #[non_exhaustive]
     ContextFull { needed: usize, context: usize },
 
     /// The model produced NaN or infinity.
-    #[error("the logits are not finite; run `vkinfer check` to tell a faulty driver from a damaged model")]
+    #[error("the logits are not finite; the self-check tells a faulty driver from a damaged model")]
     #[non_exhaustive]
     NonFiniteLogits {},
 

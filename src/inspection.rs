@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use crate::{
-    Error, ModelFile, Result, Source,
+    Error, ModelFile, Result, RopeOptions, Source,
     format::{Index, Listed, gguf, safetensors},
     source::Opened,
 };
@@ -57,7 +57,7 @@ impl Inspection {
                 (config, totals(&listed), Index::read(Opened::Safetensors(folder)))
             }
         };
-        let runs = index.and_then(ModelFile::new).and_then(|mut file| {
+        let runs = index.and_then(|index| ModelFile::new(index, &RopeOptions::default())).and_then(|mut file| {
             pre_tokenizer.map_or(Ok(()), |name| file.set_pre_tokenizer(name))?;
             file.tokenizer().map(drop)
         });

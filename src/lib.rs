@@ -55,6 +55,7 @@ mod threads;
 mod tune_split;
 mod units;
 
+pub use arch::{RopeOptions, RopeScaling};
 pub use error::{Error, Result};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -71,10 +72,14 @@ pub use offload::Traffic;
 pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, PinMode, Progress, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};
 pub use quant::DType;
-pub use session::{Canceller, GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
+pub use session::{Canceller, ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
 pub use source::Source;
 #[cfg(feature = "hub")]
 pub use source::hub;
+#[doc(hidden)]
+pub use source::{NotText, SETTINGS_FILES, decode_text};
+#[doc(hidden)]
+pub use text::REASONING_MARKERS;
 pub use text::{Message, Tokenizer};
 pub use tune_split::{SplitTrial, tune_split};
 #[doc(hidden)]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    Error, HostCompute, LoadOptions, Plan, Result, Rung,
+    Error, HostCompute, LoadMode, LoadOptions, Plan, Result, Rung,
     arch::Network,
-    backend::{Backend, cpu::CpuBackend},
+    backend::Backend,
     error::require,
     graph::Weight,
     host::os,
@@ -32,7 +32,7 @@ fn place<'a>(
     let (budgets, devices) = (&options.vram_budget, backends.len());
     require!(
         budgets.len() <= 1 || budgets.len() == devices,
-        "--vram-budget has {} sizes for {devices} selected devices; give one for all, or one for each",
+        "the VRAM budget has {} sizes for {devices} selected devices; give one for all, or one for each",
         budgets.len()
     );
     let mut routes = Routes::find(parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
@@ -43,9 +43,12 @@ fn place<'a>(
             backend: backend.clone(),
         }
     });
+    // A preview will be a file, which can be mapped.
+    let will_be_mapped =
+        parts.iter().any(|part| part.is_preview) && matches!(options.mode, LoadMode::Auto | LoadMode::Mmap);
     let host = HostRoom {
         budget: options.host_budget.unwrap_or_else(os::available_memory),
-        waived: options.host_budget.is_none() && routes.all_in_view(),
+        waived: options.host_budget.is_none() && (routes.all_in_view() || will_be_mapped),
     };
     let placement =
         tracing::info_span!("plan").in_scope(|| plan::place(network, &Vec::from_iter(rooms), host, options))?;
@@ -78,6 +81,7 @@ pub(crate) fn load(
     options: &LoadOptions,
 ) -> Result<(Engine, Plan, Option<Runner>)> {
     let _span = tracing::info_span!("load").entered();
+    require!(parts.iter().all(|part| !part.is_preview), "a preview cannot be loaded; download the model first");
     let (mut caps, mut refusals) = (vec![usize::MAX; backends.len()], Vec::new());
     // Another program may take memory between the plan and the allocations. Nothing has been read by then.
     let (mut routes, Allocated { engine, deliveries, mut first }) = loop {
@@ -124,7 +128,7 @@ fn allocate(
     options: &LoadOptions,
 ) -> Result<Allocated> {
     let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
-    let cpu = Arc::new(CpuBackend::new());
+    let cpu = Arc::new(options.cpu());
     let host_compute = placement.shares.iter().zip(&weights).map(|(share, weights)| {
         let is_pinned = |weight: Weight| weights[&weight.id].iter().all(|shard| shard.buffer.is_pinned());
         match host_compute(share, options.host_compute, is_pinned) {

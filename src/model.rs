@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::{
-    LoadOptions, Plan, Result, Session, Source, Tokenizer,
+    LoadOptions, Plan, Result, RopeOptions, Sampling, Session, Source, Tokenizer,
     arch::Network,
     backend::Backend,
     error::require,
@@ -22,6 +22,7 @@ use crate::{
 pub struct ModelFile {
     network: Arc<Network>,
     parts: Vec<Part>,
+    sampling: Sampling,
     tokenizer: LazyTokenizer,
 }
 
@@ -30,13 +31,24 @@ opaque_debug!(ModelFile);
 impl ModelFile {
     /// Reads the header, and checks that vkinfer can run what it describes.
     pub fn open(source: impl Into<Source>) -> Result<Self> {
-        let _span = tracing::info_span!("read header").entered();
-        Self::new(Index::read(source.into().open()?)?)
+        Self::open_with_rope(source, &RopeOptions::default())
     }
 
-    pub(crate) fn new(index: Index) -> Result<Self> {
-        let network = Arc::new(Network::build(&index)?);
-        Ok(Self { network, parts: index.parts, tokenizer: LazyTokenizer::new(index.metadata, index.folder) })
+    /// Like [`open`](Self::open), with other settings for the rotary position embeddings.
+    pub fn open_with_rope(source: impl Into<Source>, rope: &RopeOptions) -> Result<Self> {
+        let _span = tracing::info_span!("read header").entered();
+        Self::new(Index::read(source.into().open()?)?, rope)
+    }
+
+    pub(crate) fn new(index: Index, rope: &RopeOptions) -> Result<Self> {
+        let network = Arc::new(Network::build(&index, rope)?);
+        let sampling = Sampling::recommended(&index);
+        Ok(Self { network, parts: index.parts, sampling, tokenizer: LazyTokenizer::new(index.metadata, index.folder) })
+    }
+
+    /// The sampling that the model's files recommend, and the defaults where they are silent.
+    pub fn recommended_sampling(&self) -> Sampling {
+        self.sampling.clone()
     }
 
     /// The model's tokenizer, built on first use.
@@ -57,12 +69,12 @@ impl ModelFile {
 
     /// What [`load`](Self::load) would do.
     pub fn plan(&self, options: &LoadOptions) -> Result<Plan> {
-        loader::predict(&self.network, &self.parts, &options.devices.open()?, options)
+        loader::predict(&self.network, &self.parts, &options.open_devices()?, options)
     }
 
     /// Puts the weights on the devices.
     pub fn load(self, options: &LoadOptions) -> Result<Model> {
-        self.load_on(&options.devices.open()?, options)
+        self.load_on(&options.open_devices()?, options)
     }
 
     pub(crate) fn network(&self) -> &Network {
@@ -134,7 +146,7 @@ struct Loaded {
 impl Model {
     /// Opens `source` and loads it. The devices start while the header is read.
     pub fn load(source: impl Into<Source>, options: &LoadOptions) -> Result<Self> {
-        let (file, backends) = threads::both(|| ModelFile::open(source), || options.devices.open())?;
+        let (file, backends) = threads::both(|| ModelFile::open(source), || options.open_devices())?;
         file.load_on(&backends, options)
     }
 

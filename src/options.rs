@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::{
     Result,
     backend::{Backend, CacheType, cpu::CpuBackend, vulkan},
+    threads,
 };
 
 /// How a model is placed and loaded. The defaults fit it to the GPUs that are present.
@@ -43,6 +44,8 @@ pub struct LoadOptions {
     pub vram_budget: Vec<usize>,
     /// The most bytes of weights to keep in host memory. By default, what is free.
     pub host_budget: Option<usize>,
+    /// The most threads that compute on the processor. By default, one for each core.
+    pub threads: Option<usize>,
     /// How files are read.
     pub mode: LoadMode,
     /// Whether devices import host memory. Without it, each stages through memory of its own.
@@ -71,11 +74,27 @@ impl Default for LoadOptions {
             cache_type: CacheType::default(),
             vram_budget: Vec::new(),
             host_budget: None,
+            threads: None,
             mode: LoadMode::default(),
             shared_host: true,
             warm_up: Some(64),
             progress: None,
         }
+    }
+}
+
+impl LoadOptions {
+    pub(crate) fn open_devices(&self) -> Result<Vec<Arc<dyn Backend>>> {
+        Ok(match &self.devices {
+            Devices::Vulkan(options) => vulkan::open(options)?.into_iter().map(|gpu| gpu as _).collect(),
+            Devices::Cpu => vec![Arc::new(self.cpu())],
+            Devices::Open(backends) => backends.clone(),
+        })
+    }
+
+    /// The threads spin between operations, so more of them than cores would only get in each other's way.
+    pub(crate) fn cpu(&self) -> CpuBackend {
+        self.threads.filter(|&count| count < threads::cores()).map_or_else(CpuBackend::new, CpuBackend::with_threads)
     }
 }
 
@@ -90,16 +109,6 @@ pub enum Devices {
     Cpu,
     /// Devices that are already open, and that other models may share.
     Open(Vec<Arc<dyn Backend>>),
-}
-
-impl Devices {
-    pub(crate) fn open(&self) -> Result<Vec<Arc<dyn Backend>>> {
-        Ok(match self {
-            Self::Vulkan(options) => vulkan::open(options)?.into_iter().map(|gpu| gpu as _).collect(),
-            Self::Cpu => vec![Arc::new(CpuBackend::new())],
-            Self::Open(backends) => backends.clone(),
-        })
-    }
 }
 
 impl fmt::Debug for Devices {
@@ -184,13 +193,13 @@ macro_rules! display_in_lowercase {
 }
 display_in_lowercase!(LoadMode, SplitMode, PinMode, HostCompute);
 
-/// How far a load or a download is.
+/// How far a load, a download or a prompt is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Bytes so far.
+    /// Bytes so far, or tokens of a prompt.
     pub done: usize,
-    /// Bytes in all.
+    /// The same in all.
     pub total: usize,
 }
 

@@ -25,8 +25,8 @@ pub struct SplitTrial {
 /// Measures each device's speed, and then loads the model once with each split and times it. The
 /// devices remember the results, by which [`SplitMode::Auto`] and the default shares then go.
 pub fn tune_split(source: impl Fn() -> Source, options: &LoadOptions) -> Result<SplitTrial> {
-    let devices = options.devices.open()?;
-    require!(devices.len() > 1, "comparing splits needs several devices; select them with --device");
+    let devices = options.open_devices()?;
+    require!(devices.len() > 1, "comparing splits needs several devices; name them in the device list");
     for device in &devices {
         device.measure_speed().map_or(Ok(()), |speed| device.remember(SPEED_KEY, speed))?;
     }

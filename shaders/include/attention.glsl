@@ -6,9 +6,11 @@ PARAMETERS(uint tokens; uint splits; float scale; float epsilon;);  // the scale
 INPUT(0, vec4, q);
 INPUT(1, uvec4, key_halves);
 INPUT(1, uvec2, key_bytes);
+INPUT(1, uint, key_nibbles);
 INPUT(1, float, key_scales);
 INPUT(2, uvec4, value_halves);
 INPUT(2, uvec2, value_bytes);
+INPUT(2, uint, value_nibbles);
 INPUT(2, float, value_scales);
 STEP_INPUT(3);
 OUTPUT(0, vec4, results);
@@ -22,10 +24,16 @@ const float MASKED = -1e30;
 mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
     position = cache_row(position);
     const uint column = key_head * HEAD_SIZE + eight * 8;
-    if (BYTE_CACHE) {
-        const uint at = position * (CACHE_ROW_WORDS / 2) + column / 8, scale_at = cache_scale_word(position, column);
-        const uvec2 bytes = which == KEYS ? key_bytes[at] : value_bytes[at];
+    if (QUANTISED_CACHE) {
+        const uint scale_at = cache_scale_word(position, column);
         const float scale = which == KEYS ? key_scales[scale_at] : value_scales[scale_at];
+        if (CACHE_BITS == 4) {
+            const uint word = which == KEYS ? key_nibbles[cache_word(position, column)] : value_nibbles[cache_word(position, column)];
+            // A nibble in the high half of a byte is a signed number, sixteen times too large.
+            return mat2x4(unpack_signed_bytes(word << 4 & 0xf0f0f0f0u), unpack_signed_bytes(word & 0xf0f0f0f0u)) * (scale / 16.0);
+        }
+        const uint at = position * (CACHE_ROW_WORDS / 2) + column / 8;
+        const uvec2 bytes = which == KEYS ? key_bytes[at] : value_bytes[at];
         return mat2x4(unpack_signed_bytes(bytes.x), unpack_signed_bytes(bytes.y)) * scale;
     }
     const uint at = position * (CACHE_ROW_WORDS / 4) + column / 8;

@@ -18,7 +18,7 @@ layout(constant_id = 13) const bool HALVES = false;   // whether RoPE pairs i wi
 layout(constant_id = 14) const uint GROUP = 1;        // query heads that share a key head, or picks a token
 layout(constant_id = 15) const uint QUERIES = 1;      // that a team attends for
 layout(constant_id = 16) const bool SPLIT = false;    // whether results are partial sums
-layout(constant_id = 17) const bool BYTE_CACHE = false;
+layout(constant_id = 17) const uint CACHE_BITS = 16;
 layout(constant_id = 18) const uint SUBGROUP = 32;
 layout(constant_id = 19) const uint MATRIX_M = 16;
 layout(constant_id = 20) const uint MATRIX_N = 16;

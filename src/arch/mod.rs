@@ -11,6 +11,7 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod rope;
+mod rope_options;
 mod settings;
 mod tensors;
 
@@ -18,6 +19,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use net::Net;
 pub(crate) use origin::{Origin, Run};
+pub use rope_options::{RopeOptions, RopeScaling};
 
 use crate::{
     Error, Result,
@@ -33,6 +35,7 @@ const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("granite", granite::build),
     ("granitemoe", granite::build),
     ("llama", llama::build),
+    ("mistral3", llama::build),
     ("olmoe", olmoe::build),
     ("phi3", phi3::build),
     ("qwen2", qwen2::build),
@@ -58,7 +61,8 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn build(index: &Index) -> Result<Self> {
+    pub fn build(index: &Index, rope: &RopeOptions) -> Result<Self> {
+        rope.check()?;
         let metadata = &index.metadata;
         let name: &str = metadata.required("general.architecture")?;
         let unsupported = |problem: &str| Err(Error::unsupported(&metadata.file, problem));
@@ -76,7 +80,7 @@ impl Network {
             ));
         };
         let variant = |long| {
-            let mut net = Net::new(name, index, long)?;
+            let mut net = Net::new(name, index, rope, long)?;
             build(&mut net)?;
             Ok::<_, Error>((net.short_context, net.finish()?))
         };
@@ -104,11 +108,11 @@ impl Network {
         self.graph.nodes()[self.cuts[1] - 1].width
     }
 
-    /// A weight's shards start at multiples of this many rows.
     pub fn weight_bytes(&self) -> usize {
         self.graph.weights().iter().map(Weight::bytes).sum()
     }
 
+    /// A weight's shards start at multiples of this many rows.
     pub fn grain(&self, weight: Weight) -> usize {
         self.grains.of(weight)
     }

@@ -1,7 +1,7 @@
 //! What an architecture builds with: the parts of a decoder, whose weights are named by tensor.
 
 use super::{
-    Network,
+    Network, RopeOptions,
     config::{Config, MAX_SIZE},
     settings::Settings,
     tensors::Tensors,
@@ -20,6 +20,9 @@ pub(super) struct Net<'a> {
     /// Whether the tensors are as Hugging Face keeps them, and not converted to GGUF.
     pub unconverted: bool,
     pub gains_plus_one: bool,
+    pub rope: &'a RopeOptions,
+    /// The context that `rope` stretches the model to, or zero.
+    pub stretched_context: usize,
     /// Whether to build for a context beyond `short_context`.
     pub long: bool,
     /// The context beyond which the model needs other angles, if there is one.
@@ -30,7 +33,7 @@ pub(super) struct Net<'a> {
 }
 
 impl<'a> Net<'a> {
-    pub fn new(architecture: &'static str, index: &'a Index, long: bool) -> Result<Self> {
+    pub fn new(architecture: &'static str, index: &'a Index, rope: &'a RopeOptions, long: bool) -> Result<Self> {
         let settings = Settings::new(architecture, &index.metadata);
         Ok(Self {
             config: Config::read(&settings)?,
@@ -39,6 +42,8 @@ impl<'a> Net<'a> {
             tensors: Tensors::new(index),
             unconverted: index.folder.is_some(),
             gains_plus_one: false,
+            rope,
+            stretched_context: 0,
             long,
             short_context: None,
             prefix: String::new(),
@@ -162,7 +167,8 @@ impl<'a> Net<'a> {
         self.cuts.push(self.graph.node_count());
         let graph = self.graph.finish().map_err(|mistake| Error::unsupported(&metadata.file, mistake))?;
         let (grains, cuts, origins) = (graph.grains(), self.cuts, self.tensors.origins);
-        Ok(Network { architecture, graph, grains, cuts, origins, trained_context: self.config.context, long: None })
+        let trained_context = self.config.context.max(self.stretched_context);
+        Ok(Network { architecture, graph, grains, cuts, origins, trained_context, long: None })
     }
 
     /// Refuses settings that name another activation than the architecture's.

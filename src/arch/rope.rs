@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::{Net, config::MAX_SIZE};
+use super::{Net, RopeScaling, config::MAX_SIZE};
 use crate::{Result, graph::Value};
 
 /// In a GGUF, divisors for the frequencies: Llama 3's, and LongRoPE's for short and long contexts.
@@ -11,26 +11,42 @@ const DIVISORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight", "
 impl Net<'_> {
     /// The angles that the settings describe. `base` is the architecture's default.
     pub fn angles(&mut self, base: f64) -> Result<Value> {
-        let base = self.settings.positive("rope.freq_base", Some(base))?;
+        let base = self.rope.base.map_or_else(|| self.settings.positive("rope.freq_base", Some(base)), Ok)?;
         let mut frequencies = self.frequencies(base)?;
         let mut magnitude = self.settings.nonzero("rope.scaling.attn_factor")?.unwrap_or(1.0);
         let mut divisors = DIVISORS[0];
         // Older writers use another key, and name no type.
         let factor = self.settings.nonzero("rope.scaling.factor")?.or(self.settings.nonzero("rope.scale_linear")?);
         let listed = self.settings.get::<Vec<f64>>("rope.scaling.long_factors")?.is_some();
-        match self.settings.get("rope.scaling.type")?.unwrap_or("linear") {
+        // Divisors belong to the model, and only a linear or YaRN scaling can be replaced.
+        let own = match self.settings.get("rope.scaling.type")?.unwrap_or("linear") {
             _ if listed || self.tensors.has(DIVISORS[2]) => {
                 magnitude *= self.long_rope(&mut frequencies, factor)?;
                 DIVISORS[1..].iter().for_each(|name| self.tensors.pass_over(name));
                 divisors = DIVISORS[1 + usize::from(self.long)];
+                None
             }
-            "none" | "default" => {}
-            "linear" => frequencies.iter_mut().for_each(|it| *it /= factor.unwrap_or(1.0)),
-            "llama3" => self.llama3(&mut frequencies, factor.unwrap_or(1.0))?,
-            "yarn" => magnitude *= self.yarn(&mut frequencies, base, factor.unwrap_or(1.0))?,
+            // Dynamic scaling sets in only beyond the context that the model was trained for.
+            "none" | "default" | "dynamic" => None,
+            "llama3" => self.llama3(&mut frequencies, factor.unwrap_or(1.0)).map(|()| None)?,
+            "linear" => Some(RopeScaling::Linear),
+            "yarn" => Some(RopeScaling::Yarn),
             other => return Err(self.settings.unsupported("rope.scaling.type", other)),
+        };
+        let scaling = self.rope.scaling.or(own).unwrap_or(RopeScaling::Linear);
+        let factor = self.rope.factor.or(own.and(factor)).unwrap_or(1.0);
+        match scaling {
+            RopeScaling::None => {}
+            RopeScaling::Linear => frequencies.iter_mut().for_each(|it| *it /= factor),
+            RopeScaling::Yarn => magnitude *= self.yarn(&mut frequencies, base, factor)?,
         }
-        let magnitude = self.settings.get("rope.scaling.magnitude")?.unwrap_or(magnitude);
+        if self.rope.factor.is_some() && scaling != RopeScaling::None {
+            self.stretched_context = (self.yarn_context()? as f64 * factor).min(MAX_SIZE as f64) as usize;
+        }
+        // A stated magnitude goes with the scaling that it was stated for.
+        let is_replaced = own.is_some() && (own != Some(scaling) || self.rope.factor.is_some());
+        let stated = self.settings.get("rope.scaling.magnitude")?.filter(|_| !is_replaced);
+        let magnitude = stated.unwrap_or(magnitude) * self.rope.attention_factor.unwrap_or(1.0);
         let stored = self.tensors.has(divisors) || (divisors != DIVISORS[0] && !listed);
         let divisors = stored.then(|| self.tensors.matrix(divisors, 1, frequencies.len())).transpose()?;
         Ok(self.graph.angles(&singles(frequencies), divisors, magnitude as f32))
@@ -52,6 +68,10 @@ impl Net<'_> {
         self.settings.size("rope.scaling.original_context_length", Some(self.config.context), MAX_SIZE)
     }
 
+    fn yarn_context(&self) -> Result<usize> {
+        self.rope.original_context.map_or_else(|| self.original_context(), Ok)
+    }
+
     /// Pairs that turned many times in the original context are kept, and slow ones are stretched.
     fn llama3(&self, frequencies: &mut [f64], factor: f64) -> Result<()> {
         let context = self.original_context()? as f64;
@@ -66,12 +86,14 @@ impl Net<'_> {
 
     /// The same idea, with a ramp over the pairs' numbers. Returns the magnitude.
     fn yarn(&self, frequencies: &mut [f64], base: f64, factor: f64) -> Result<f64> {
-        let (context, pairs) = (self.original_context()? as f64, frequencies.len() as f64);
-        let pair_turning = |key, default| {
-            self.settings.positive(key, Some(default)).map(|turns| pairs * (context / (turns * TAU)).ln() / base.ln())
+        let context = self.yarn_context()? as f64;
+        let pairs = frequencies.len() as f64;
+        let pair_turning = |chosen: Option<f64>, key, default| {
+            let turns = chosen.map_or_else(|| self.settings.positive(key, Some(default)), Ok);
+            turns.map(|turns| pairs * (context / (turns * TAU)).ln() / base.ln())
         };
-        let mut low = pair_turning("rope.scaling.yarn_beta_fast", 32.0)?;
-        let mut high = pair_turning("rope.scaling.yarn_beta_slow", 1.0)?;
+        let mut low = pair_turning(self.rope.beta_fast, "rope.scaling.yarn_beta_fast", 32.0)?;
+        let mut high = pair_turning(self.rope.beta_slow, "rope.scaling.yarn_beta_slow", 1.0)?;
         if self.settings.get("rope.scaling.yarn_truncate")?.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }

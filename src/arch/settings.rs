@@ -34,7 +34,6 @@ const ARITHMETIC: &[(&str, &[f64])] = &[
     ("pooling_type", &[0.0]),
     ("residual_scale", &[0.0, 1.0]),
     ("rope.dimension_sections", &[]),
-    ("rope.scaling.yarn_attn_factor", &[1.0]),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0]),
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
     ("router_logit_softcapping", &[0.0]),
@@ -54,9 +53,15 @@ impl<'a> Settings<'a> {
         Self { architecture, metadata, read: RefCell::default() }
     }
 
-    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+    pub fn get<T: FromValue<'a> + PartialEq>(&self, key: &str) -> Result<Option<T>> {
         self.read.borrow_mut().insert(key.to_owned());
-        self.metadata.get(&format!("{}.{key}", self.architecture))
+        let name = format!("{}.{key}", self.architecture);
+        self.metadata.get(&name).or_else(|mistyped| match self.metadata.get::<Vec<T>>(&name) {
+            // A setting may be listed layer by layer, though all layers agree.
+            Ok(Some(mut layers)) if layers.windows(2).all(|pair| pair[0] == pair[1]) => Ok(layers.pop()),
+            Ok(_) => Err(self.unsupported(key, format_args!("[differing by layer]"))),
+            Err(_) => Err(mistyped),
+        })
     }
 
     /// A size from 1 to `most`. Without a default the key is required.

@@ -86,7 +86,10 @@ impl<'a> Tensors<'a> {
     }
 
     pub fn refuse_unused(&self, architecture: &str) -> Result<()> {
-        let Some((_, tensor)) = self.index.tensors.iter().find(|(name, _)| !self.used.contains(*name)) else {
+        // ollama keeps an image encoder and its projector in the same file. Text does not pass through them.
+        let is_for_images = |name: &str| name.starts_with("v.") || name.starts_with("mm.");
+        let mut tensors = self.index.tensors.iter();
+        let Some((_, tensor)) = tensors.find(|(name, _)| !self.used.contains(*name) && !is_for_images(name)) else {
             return Ok(());
         };
         let problem = format!(

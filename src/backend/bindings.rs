@@ -36,6 +36,9 @@ pub enum CacheType {
     F16,
     /// A byte each and a scale for every 32: 56% of the size. Needs heads of a multiple of 32.
     Q8_0,
+    /// Four bits each and a scale for every 32: 31% of the size, and a loss that small models show.
+    /// Needs heads of a multiple of 32, and a backend that [supports](super::Backend::supports_cache) it.
+    Q4_0,
 }
 
 impl CacheType {
@@ -43,14 +46,26 @@ impl CacheType {
     pub fn row_bytes(self, width: usize) -> usize {
         match self {
             Self::F16 => 2 * width,
-            Self::Q8_0 => (width + width / 32 * 4).next_multiple_of(16),
+            Self::Q8_0 | Self::Q4_0 => (width * self.bits() / 8 + width / 32 * 4).next_multiple_of(16),
+        }
+    }
+
+    /// Of a number, without its share of a scale.
+    pub(crate) fn bits(self) -> usize {
+        match self {
+            Self::F16 => 16,
+            Self::Q8_0 => 8,
+            Self::Q4_0 => 4,
         }
     }
 
     pub(crate) fn check(self, graph: &Graph) -> Result<()> {
         for (_, heads) in graph.caches() {
             let size = heads.size;
-            require!(self == Self::F16 || size % 32 == 0, "heads of {size} cannot be cached as q8_0; use f16");
+            require!(
+                self == Self::F16 || size % 32 == 0,
+                "heads of {size} cannot be cached as {self:?}; choose the cache type f16"
+            );
         }
         Ok(())
     }

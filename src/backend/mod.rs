@@ -29,6 +29,12 @@ pub trait Backend: Send + Sync {
     /// What never changes about the device.
     fn capabilities(&self) -> &Capabilities;
 
+    /// Whether its attention can keep keys and values in this type. A model that asks for another is
+    /// refused before anything is loaded. By default, F16 and Q8_0.
+    fn supports_cache(&self, cache_type: CacheType) -> bool {
+        matches!(cache_type, CacheType::F16 | CacheType::Q8_0)
+    }
+
     /// Bytes that [`allocate`](Self::allocate) can safely hand out now.
     fn free_memory(&self) -> usize;
 

@@ -62,6 +62,7 @@ const ROPE_SETTINGS: &[(&str, &str)] = &[
     ("truncate", "rope.scaling.yarn_truncate"),
     ("mscale_all_dim", "rope.scaling.yarn_log_multiplier"),
     ("mrope_section", "rope.dimension_sections"),
+    ("llama_4_scaling_beta", "attention.temperature_scale"),
     ("short_factor", "rope.scaling.short_factors"),
     ("long_factor", "rope.scaling.long_factors"),
 ];
@@ -133,14 +134,17 @@ fn settings(folder: &Folder) -> Result<Metadata> {
     let config = if outer["text_config"].is_object() { &outer["text_config"] } else { &outer };
     let (rope, local_rope) = (&config["rope_parameters"], &config["rope_parameters"]["sliding_attention"]);
     let defaults = defaults(architecture);
+    // Later ones win. As in `transformers`, a `rope_theta` at the top yields to one further in.
+    let (theta, other_rope_settings) = ROPE_SETTINGS.split_at(1);
     let sources = [
         (&defaults, SETTINGS),
         (config, SETTINGS),
+        (config, theta),
         (&config["rope_scaling"], ROPE_SETTINGS),
         (rope, ROPE_SETTINGS),
         (&rope["full_attention"], ROPE_SETTINGS),
         (local_rope, &[("rope_theta", "rope.freq_base_swa")]),
-        (config, ROPE_SETTINGS),
+        (config, other_rope_settings),
     ];
     let mut values = BTreeMap::new();
     for (object, names) in sources {

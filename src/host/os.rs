@@ -40,6 +40,10 @@ pub(crate) fn link(relative: &std::path::Path, absolute: &std::path::Path, link:
 pub(crate) fn available_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
+    // Without `/proc/meminfo` nothing is known, and asking for the container's limits would panic.
+    if system.total_memory() == 0 {
+        return usize::MAX;
+    }
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     match system.available_memory().min(container) {
         0 => usize::MAX, // The system does not say.

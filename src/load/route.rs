@@ -82,7 +82,7 @@ fn view(part: &Part, mode: LoadMode) -> Result<Option<HostRegion>> {
             }
             match HostRegion::map_file(file, *start, len) {
                 Err(error) if mode == LoadMode::Mmap => {
-                    let reason = format!("cannot be mapped ({error}); use another --load-mode");
+                    let reason = format!("cannot be mapped ({error}); use another load mode");
                     Err(Error::io(&part.name, std::io::Error::new(error.kind(), reason)))
                 }
                 mapping => Ok(mapping.ok()),

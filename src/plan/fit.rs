@@ -46,7 +46,7 @@ impl<'a> Planner<'a> {
         let most = (binding / rows.max().unwrap_or(1)).min(1 << 24);
         if let Some(context) = options.context.filter(|&context| context > most) {
             let problem =
-                format!("these devices can bind a KV cache of {most} positions, not {context}; lower --ctx-size");
+                format!("these devices can bind a KV cache of {most} positions, not {context}; lower the context size");
             return Err(Error::does_not_fit(problem));
         }
         // A model's angles for long contexts are a little worse for short ones, so they must be asked for.
@@ -108,8 +108,8 @@ impl<'a> Planner<'a> {
         let in_ram = if host.waived { placement.repacked_host_bytes() } else { placement.host_bytes() };
         if in_ram > host.budget {
             return Err(Error::does_not_fit(format!(
-                "{} of weights would stay in host memory, where the budget is {}; raise --host-budget, add a \
-                 --device, lower --ctx-size or use a smaller quantisation",
+                "{} of weights would stay in host memory, where the budget is {}; raise the host budget, add \
+                 another device, lower the context size or use a smaller quantisation",
                 Size(in_ram),
                 Size(host.budget)
             )));
@@ -198,14 +198,14 @@ impl<'a> Planner<'a> {
 
 fn device_overflow(share: &Share, sizes: Sizes, options: &LoadOptions) -> Error {
     let remedies = [
-        (options.gpu_layers.is_some(), "lower or drop --n-gpu-layers"),
-        (options.context.is_some(), "lower --ctx-size"),
-        (options.batch.is_some(), "lower --batch-size"),
+        (options.gpu_layers.is_some(), "lower the number of GPU layers"),
+        (options.context.is_some(), "lower the context size"),
+        (options.batch.is_some(), "lower the batch size"),
         (options.sessions > 1, "plan for fewer sessions"),
-        (options.expert_cache.is_some(), "lower --expert-cache"),
-        (options.tensor_split.is_some(), "change --tensor-split"),
-        (!options.vram_budget.is_empty(), "raise --vram-budget"),
-        (true, "choose another --device"),
+        (options.expert_cache.is_some(), "shrink the expert cache"),
+        (options.tensor_split.is_some(), "change the tensor split"),
+        (!options.vram_budget.is_empty(), "raise the VRAM budget"),
+        (true, "choose another device"),
     ];
     let remedies: Vec<_> = remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect();
     let weights = share.weight_bytes + share.offload.expert_cache_bytes;

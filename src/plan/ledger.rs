@@ -235,8 +235,12 @@ impl<'a> Ledger<'a> {
             self.options.expert_cache.unwrap_or(self.room.budget.saturating_sub(share.device_bytes()) / share.sessions);
         let bytes = |count: usize| layers.iter().map(|it| slot_bytes(it, count.min(it.count))).sum::<usize>();
         let stacks = |count: usize| layers.iter().flat_map(move |it| it.resized(0, count.min(it.count)).stacks());
-        let fits =
-            |&count: &usize| bytes(count) <= allowed && stacks(count).all(|it| it.bytes() <= self.limits().max_shard());
+        let fits = |&count: &usize| {
+            // A layer's cache is one allocation, and each of its three matrices is one binding.
+            bytes(count) <= allowed
+                && layers.iter().all(|it| slot_bytes(it, count.min(it.count)) <= self.limits().max_buffer)
+                && stacks(count).all(|it| it.bytes() <= self.limits().max_shard())
+        };
         let count = (1..=layers.iter().map(|it| it.count).max().unwrap_or(0)).take_while(fits).count();
         // A cache that holds less than one token's experts costs more copies than it saves.
         if self.options.expert_cache.is_some() || count >= picks[0].min(layers[0].count) {
@@ -250,7 +254,7 @@ fn bytes_on(device: &Capabilities, network: &Network, weight: Weight) -> Result<
     let logits = if grain == 1 { 4 * weight.rows } else { 0 };
     if (grain * weight.row_bytes()).max(logits) > device.max_shard() {
         let (device, tensor) = (&device.name, &network.origin(weight).name);
-        return Err(Error::does_not_fit(format!("{device} cannot bind tensor {tensor:?}; choose another --device")));
+        return Err(Error::does_not_fit(format!("{device} cannot bind tensor {tensor:?}; choose another device")));
     }
     Ok(padded_bytes(weight, grain, device.max_shard()))
 }

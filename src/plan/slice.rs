@@ -17,7 +17,7 @@ use crate::{
 /// a device adds nothing is an input in its graph.
 pub(super) fn slice(network: &Network, shares: &[f64]) -> Result<(Vec<Network>, Vec<Value>)> {
     let (graph, devices, vocabulary) = (&network.graph, shares.len(), network.vocabulary());
-    require!(vocabulary >= devices, "{vocabulary} tokens cannot be split {devices} ways; use --split-mode layer");
+    require!(vocabulary >= devices, "{vocabulary} tokens cannot be split {devices} ways; choose the other split mode");
     let slice = |device: usize| Slice { network: network.clone(), first_id: (device + 1) * network.origins.len() };
     let mut slices = Vec::from_iter((0..devices).map(slice));
     // Every device has a head, and so at least one token.

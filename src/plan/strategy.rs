@@ -26,11 +26,19 @@ pub(crate) fn place(
 ) -> Result<Placement> {
     check_options(rooms, options)?;
     options.cache_type.check(&network.graph)?;
+    for Room { backend, .. } in rooms {
+        let name = &backend.capabilities().name;
+        require!(
+            backend.supports_cache(options.cache_type),
+            "{name} has no {:?} cache; choose another cache type",
+            options.cache_type
+        );
+    }
     let sharing = options.tensor_split.as_ref().map_or(rooms.len(), |it| it.iter().filter(|&&it| it > 0.0).count());
     let gain = rooms[0].backend.recall(&split_key(network, rooms.iter().map(|room| &*room.backend)));
     let (by_tensors, why) = match (options.split_mode, gain) {
         _ if sharing == 1 => (false, "there is one device".to_owned()),
-        (SplitMode::Auto, None) => (false, "`vkinfer tune` has not compared the splits on these devices".to_owned()),
+        (SplitMode::Auto, None) => (false, "tuning has not compared the splits on these devices".to_owned()),
         (SplitMode::Auto, Some(gain)) => {
             (gain >= CLEAR_GAIN, format!("a tensor split measured {gain:.2} times the speed of a layer split"))
         }
@@ -138,18 +146,18 @@ fn basis(speeds: &Option<Vec<f64>>) -> String {
 
 fn check_options(rooms: &[Room], options: &LoadOptions) -> Result<()> {
     require!(!rooms.is_empty(), "a model needs at least one device");
-    require!(options.context != Some(0), "--ctx-size must be at least 1");
+    require!(options.context != Some(0), "the context size must be at least 1");
     require!(options.sessions > 0, "a model needs room for at least one session");
-    require!(options.batch != Some(0), "--batch-size must be at least 1");
+    require!(options.batch != Some(0), "the batch size must be at least 1");
     if let Some(shares) = &options.tensor_split {
         let (given, devices) = (shares.len(), rooms.len());
         require!(
             given == devices,
-            "--tensor-split has {given} shares for {devices} selected devices; give one for each"
+            "the tensor split has {given} shares for {devices} selected devices; give one for each"
         );
         let valid =
             shares.iter().all(|share| share.is_finite() && *share >= 0.0) && shares.iter().any(|share| *share > 0.0);
-        require!(valid, "--tensor-split needs shares of zero or more, and at least one above zero");
+        require!(valid, "the tensor split needs shares of zero or more, and at least one above zero");
     }
     Ok(())
 }

@@ -1,7 +1,11 @@
 //! Generation, as an iterator of text.
 
 use super::{Sampler, Sampling, Session};
-use crate::{Result, error::require, text::Utf8Stream};
+use crate::{
+    Result,
+    error::require,
+    text::{REASONING_MARKERS, StopStrings, Utf8Stream},
+};
 
 /// How text is generated.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +15,33 @@ pub struct GenerateOptions {
     pub max_tokens: Option<usize>,
     /// How each is drawn.
     pub sampling: Sampling,
+    /// The text ends before the first of these, however many tokens spell it.
+    pub stop: Vec<String>,
+    /// Which control tokens are spelt out in the text.
+    pub control_tokens: ControlTokens,
+}
+
+/// Which control tokens are spelt out in generated text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ControlTokens {
+    /// None.
+    #[default]
+    Hidden,
+    /// Those that enclose reasoning, such as `[THINK]`. Without them it would run into the answer.
+    Reasoning,
+    /// All, with the one that ends the text.
+    Shown,
+}
+
+impl ControlTokens {
+    fn shows(self, spelling: &str) -> bool {
+        match self {
+            Self::Hidden => false,
+            Self::Reasoning => REASONING_MARKERS.as_flattened().contains(&spelling),
+            Self::Shown => true,
+        }
+    }
 }
 
 /// Why a [`Generation`] ended.
@@ -25,6 +56,8 @@ pub enum StopReason {
     ContextFull,
     /// An error was yielded.
     Failed,
+    /// The model wrote one of [`GenerateOptions::stop`].
+    StopString,
 }
 
 /// Pieces of generated text, each valid UTF-8 and not empty. Made by [`Session::generate`].
@@ -34,13 +67,16 @@ pub struct Generation<'a> {
     sampler: Sampler,
     max_tokens: usize,
     tokens: Vec<u32>,
+    control_tokens: ControlTokens,
     text: Utf8Stream,
+    stops: StopStrings,
     stop_reason: Option<StopReason>,
 }
 
 impl<'a> Generation<'a> {
     pub(super) fn start(session: &'a mut Session, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
         require!(!prompt.is_empty(), "the prompt is empty, and this model has no token to begin with; give some text");
+        require!(!options.stop.iter().any(String::is_empty), "a stop string cannot be empty");
         session.canceller.reset();
         let sampler = Sampler::new(&options.sampling)?;
         session.model.tokenizer()?;
@@ -49,7 +85,16 @@ impl<'a> Generation<'a> {
         session.append(&prompt[known..], None)?;
         session.runner.wait()?;
         let max_tokens = options.max_tokens.unwrap_or(usize::MAX);
-        Ok(Self { session, sampler, max_tokens, tokens: Vec::new(), text: Utf8Stream::default(), stop_reason: None })
+        Ok(Self {
+            session,
+            sampler,
+            max_tokens,
+            tokens: Vec::new(),
+            control_tokens: options.control_tokens,
+            text: Utf8Stream::default(),
+            stops: StopStrings::new(&options.stop),
+            stop_reason: None,
+        })
     }
 
     /// The tokens generated so far, without the one that ended the text.
@@ -76,16 +121,27 @@ impl<'a> Generation<'a> {
         }
         let token = self.session.draw(&mut self.sampler)?;
         let tokenizer = self.session.model.tokenizer()?;
-        if tokenizer.ends_text(token) {
-            return Ok(self.stop(StopReason::EndOfText));
+        let ends_text = tokenizer.ends_text(token);
+        let bytes = match tokenizer.control_spelling(token) {
+            Some(spelling) if self.control_tokens.shows(spelling) => spelling.as_bytes(),
+            _ if ends_text => &[],
+            _ => tokenizer.bytes(token),
+        };
+        let text = self.stops.push(&self.text.push(bytes));
+        if ends_text {
+            return Ok(text + &self.stop(StopReason::EndOfText));
         }
         self.tokens.push(token);
-        Ok(self.text.push(tokenizer.bytes(token)))
+        if self.stops.is_found() {
+            self.stop_reason = Some(StopReason::StopString);
+        }
+        Ok(text)
     }
 
+    /// Returns the text that was held back.
     fn stop(&mut self, reason: StopReason) -> String {
         self.stop_reason = Some(reason);
-        self.text.finish()
+        self.stops.push(&self.text.finish()) + &self.stops.finish()
     }
 }
 

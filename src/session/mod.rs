@@ -6,18 +6,19 @@ mod generate;
 mod head;
 mod lane;
 mod mesh;
+mod recommended;
 mod rendezvous;
 mod runner;
 mod sampler;
 mod stage;
 
 pub use cancel::Canceller;
-pub use generate::{GenerateOptions, Generation, StopReason};
+pub use generate::{ControlTokens, GenerateOptions, Generation, StopReason};
 pub(crate) use runner::{Engine, Runner};
 use runner::{Fed, Listener};
 pub use sampler::{Sampler, Sampling};
 
-use crate::{Error, Model, Result, Traffic, backend::check_tokens, error::require, graph::MAX_TOP_K};
+use crate::{Error, Model, OnProgress, Result, Traffic, backend::check_tokens, error::require, graph::MAX_TOP_K};
 
 /// One sequence of tokens, with its KV cache. Made by [`Model::session`].
 pub struct Session {
@@ -32,12 +33,13 @@ pub struct Session {
     last_row: Option<usize>,
     logits: Vec<f32>,
     canceller: Canceller,
+    progress: Option<OnProgress>,
 }
 
 impl Session {
     pub(crate) fn new(model: Model, runner: Runner) -> Self {
         let (tokens, computed, written, last_row, logits) = Default::default();
-        Self { runner, model, tokens, computed, written, last_row, logits, canceller: Canceller::new() }
+        Self { runner, model, tokens, computed, written, last_row, logits, canceller: Canceller::new(), progress: None }
     }
 
     /// The tokens so far.
@@ -78,7 +80,7 @@ impl Session {
         // A few candidates are selected on the device, so that the logits need not cross the bus.
         let Some(count) = sampler.candidates().filter(|&count| count <= MAX_TOP_K) else {
             self.run_head(None)?;
-            return sampler.sample(&self.logits);
+            return sampler.sample_after(&self.tokens, &self.logits);
         };
         self.run_head(Some(count))?;
         Ok(sampler.draw(self.logits.chunks(2).map(|pair| (pair[1] as u32, pair[0]))))
@@ -112,6 +114,11 @@ impl Session {
         self.canceller.clone()
     }
 
+    /// Sets who hears, step by step, how many tokens of a prompt have been computed. A single token is not reported.
+    pub fn set_progress(&mut self, progress: Option<OnProgress>) {
+        self.progress = progress;
+    }
+
     /// What it has moved to its devices so far, of weights that are in host memory.
     #[doc(hidden)]
     pub fn traffic(&self) -> Traffic {
@@ -139,7 +146,9 @@ impl Session {
         if self.computed == end {
             return Ok(());
         }
-        let mut fed = Fed::default();
+        let total = end - self.computed;
+        let mut fed = Fed { tokens: 0, last_row: 0, progress: self.progress.clone().filter(|_| total > 1) };
+        fed.report(total)?;
         let outcome =
             self.runner.feed(self.computed, &self.tokens[self.computed..end], &self.canceller, listener, &mut fed);
         (self.computed, self.written) = (self.computed + fed.tokens, self.written.max(end));

@@ -11,7 +11,7 @@ use super::{
     stage::{Stage, Wanted},
 };
 use crate::{
-    HostCompute, Result,
+    HostCompute, OnProgress, Result,
     arch::Network,
     backend::cpu::CpuBackend,
     load::Weights,
@@ -48,11 +48,17 @@ pub(crate) struct Runner {
 }
 
 /// How far a feed has got.
-#[derive(Default)]
 pub(super) struct Fed {
     pub tokens: usize,
     /// Where the result for the last of them lies.
     pub last_row: usize,
+    pub progress: Option<OnProgress>,
+}
+
+impl Fed {
+    pub fn report(&self, total: usize) -> Result<()> {
+        self.progress.as_ref().map_or(Ok(()), |progress| progress.report(self.tokens, total))
+    }
 }
 
 /// Hears the logits at each position.
@@ -109,13 +115,14 @@ impl Runner {
         let wanted = if unheard { self.wanted_unless_heard(tokens.len().min(size)) } else { Wanted::AllRows };
         let (Self { body, head, sizes, vocabulary, .. }, mut logits) = (self, Vec::new());
         let mut done = |step: usize| {
-            *fed = Fed { tokens: fed.tokens + step, last_row: step - 1 };
-            let Some(listener) = &mut listener else { return Ok(()) };
+            fed.tokens += step;
+            fed.last_row = step - 1;
+            let Some(listener) = &mut listener else { return fed.report(tokens.len()) };
             for rows in (0..step).step_by(sizes.logit_rows).map(|first| first..step.min(first + sizes.logit_rows)) {
                 head.start(&rows, None).and_then(|()| head.collect(&rows, None, &mut logits))?;
                 logits.chunks(*vocabulary).for_each(&mut **listener);
             }
-            Ok(())
+            fed.report(tokens.len())
         };
         match body {
             Body::Chain(chain) if !unheard || tokens.len() > size => {

@@ -1,9 +1,11 @@
 //! Where a model's bytes come from.
 
 mod disk;
+mod folder;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod part;
+mod plain_text;
 
 use std::{
     fs::File,
@@ -11,8 +13,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use disk::Folder;
+pub(crate) use folder::Folder;
+pub use folder::SETTINGS_FILES;
 pub(crate) use part::{Bytes, Part};
+pub use plain_text::{NotText, decode_text};
 
 use crate::{Result, error::require, host::HostRegion};
 
@@ -25,11 +29,17 @@ opaque_debug!(Source);
 
 enum Origin {
     Path(PathBuf),
-    FileRange { file: File, offset: u64, len: u64 },
+    FileRange {
+        file: File,
+        offset: u64,
+        len: u64,
+    },
     Memory(HostRegion),
     Seekable(Box<dyn part::ReadSeek>),
     Stream(Box<dyn Read + Send>),
     Split(Vec<Source>),
+    #[cfg(feature = "hub")]
+    Opened(Opened),
 }
 
 /// A source whose files have been found and opened.
@@ -75,6 +85,8 @@ impl Source {
     pub(crate) fn open(self) -> Result<Opened> {
         match self.0 {
             Origin::Path(path) => disk::open(&path),
+            #[cfg(feature = "hub")]
+            Origin::Opened(opened) => Ok(opened),
             _ => self.into_parts("the model").map(Opened::Gguf),
         }
     }
@@ -86,6 +98,10 @@ impl Source {
             Origin::Memory(region) => Part::memory(format!("{name} in memory"), region),
             Origin::Seekable(reader) => Part::seekable(format!("{name} from a reader"), reader)?,
             Origin::Stream(reader) => Part::stream(format!("{name} from a stream"), reader),
+            #[cfg(feature = "hub")]
+            Origin::Opened(_) => {
+                return Err(crate::Error::invalid_input("a preview is a whole model, and no part of one"));
+            }
             Origin::Split(sources) => {
                 require!(!sources.is_empty(), "a split source needs at least one part");
                 let mut parts = Vec::new();

@@ -22,6 +22,8 @@ pub(crate) struct Part {
     /// Unknown for a stream.
     pub len: Option<usize>,
     pub bytes: Bytes,
+    /// Whether it stands for a file that has not been downloaded.
+    pub is_preview: bool,
 }
 
 pub(crate) enum Bytes {
@@ -37,13 +39,17 @@ pub(crate) struct Stream {
 }
 
 impl Part {
+    fn new(name: String, len: Option<usize>, bytes: Bytes) -> Self {
+        Self { name, len, bytes, is_preview: false }
+    }
+
     /// Opens a regular file, or a pipe as a stream.
     pub fn open(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let file = File::open(path).map_err(|error| Error::io(&name, error))?;
         let metadata = file.metadata().map_err(|error| Error::io(&name, error))?;
         Ok(if metadata.is_file() {
-            Self { name, len: Some(metadata.len() as usize), bytes: Bytes::File { file, start: 0 } }
+            Self::new(name, Some(metadata.len() as usize), Bytes::File { file, start: 0 })
         } else {
             Self::stream(name, Box::new(file))
         })
@@ -56,11 +62,11 @@ impl Part {
             let problem = format!("its {len} bytes end beyond the file's {size}; check the offset and the length");
             return Err(Error::invalid_model(name, problem));
         }
-        Ok(Self { name, len: Some(len), bytes: Bytes::File { file, start } })
+        Ok(Self::new(name, Some(len), Bytes::File { file, start }))
     }
 
     pub fn memory(name: String, region: HostRegion) -> Self {
-        Self { name, len: Some(region.len()), bytes: Bytes::Memory(region) }
+        Self::new(name, Some(region.len()), Bytes::Memory(region))
     }
 
     /// The model starts where the reader stands.
@@ -68,12 +74,12 @@ impl Part {
         let mut seek = |to| reader.seek(to).map(|at| at as usize).map_err(|error| Error::io(&name, error));
         let (start, end) = (seek(SeekFrom::Current(0))?, seek(SeekFrom::End(0))?);
         let bytes = Bytes::Seekable { reader: Mutex::new(reader), start };
-        Ok(Self { name, len: Some(end.saturating_sub(start)), bytes })
+        Ok(Self::new(name, Some(end.saturating_sub(start)), bytes))
     }
 
     pub fn stream(name: String, reader: Box<dyn Read + Send>) -> Self {
         let stream = Stream { reader: BufReader::new(reader), position: 0 };
-        Self { name, len: None, bytes: Bytes::Stream(Mutex::new(stream)) }
+        Self::new(name, None, Bytes::Stream(Mutex::new(stream)))
     }
 
     /// Whether reads must come in rising order.

@@ -23,7 +23,7 @@ use crate::units::MIB;
 // Limits far above any real template.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 const MAX_INSTRUCTIONS: usize = 10_000_000;
-const MAX_VALUE_BYTES: usize = 8 * MIB;
+pub(super) const MAX_VALUE_BYTES: usize = 8 * MIB;
 const MAX_TOTAL_BYTES: usize = 256 * MIB;
 const MAX_SECONDS: usize = 5;
 const MAX_NESTING: usize = 32;
@@ -34,6 +34,7 @@ const ENTRY_BYTES: usize = 32;
 /// The compiler recurses once for each operator and each `elif`. Only what is touched takes memory.
 const STACK_BYTES: usize = 256 * MIB;
 
+const OVER_LIMIT: &str = "it is over the limit of";
 const PAY: &str = "_pay";
 const PRICE_PRODUCT: &str = "_price_product";
 
@@ -46,7 +47,11 @@ fn within(amount: usize, limit: usize, what: &str) -> Result<usize, Error> {
 }
 
 fn over_limit(limit: usize, what: &str) -> Error {
-    refuse(format!("it is over the limit of {limit} {what}"))
+    refuse(format!("{OVER_LIMIT} {limit} {what}"))
+}
+
+pub(super) fn is_over_limit(error: &Error) -> bool {
+    error.detail().is_some_and(|detail| detail.starts_with(OVER_LIMIT))
 }
 
 /// Renders with Python's methods on strings, lists and maps.

@@ -66,7 +66,7 @@ pub(super) fn read(metadata: &Metadata, chosen: Option<&'static PreTokenizer>) -
 }
 
 fn named_pre_tokenizer(metadata: &Metadata) -> Result<&'static PreTokenizer> {
-    let remedy = || format!("choose the model's own with --pre-tokenizer NAME: {}", PreTokenizer::families());
+    let remedy = || format!("choose the model's own pre-tokenizer: {}", PreTokenizer::families());
     match metadata.get("tokenizer.ggml.pre")?.unwrap_or("") {
         "" => {
             tracing::warn!("{} names no pre-tokenizer, and the default may suit it badly; {}", metadata.file, remedy());
@@ -87,7 +87,15 @@ fn tokens(metadata: &Metadata) -> Result<Vec<Token>> {
         5 => Kind::Unused,
         _ => Kind::Ordinary,
     });
-    let tokens = Vec::from_iter(spellings.into_iter().zip(kinds).map(|(spelling, kind)| Token::new(spelling, kind)));
+    let mut tokens =
+        Vec::from_iter(spellings.into_iter().zip(kinds).map(|(spelling, kind)| Token::new(spelling, kind)));
+    // Old files leave `</s>` unmarked. But where it ends neither the text nor a turn, it is an HTML tag.
+    if let Some(id) = tokens.iter().position(|token| token.spelling == "</s>" && token.kind == Kind::Ordinary) {
+        let ends_text = metadata.get("tokenizer.ggml.eos_token_id")?.unwrap_or(2) == id;
+        if ends_text || metadata.get::<&str>("tokenizer.chat_template")?.is_some_and(|it| it.contains("</s>")) {
+            tokens[id].kind = Kind::Control;
+        }
+    }
     vocabulary::check_limits(&tokens).map_err(|error| invalid(&metadata.file, error))?;
     Ok(tokens)
 }

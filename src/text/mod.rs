@@ -10,16 +10,20 @@ mod merge;
 mod pre_tokenizer;
 mod sentence_piece;
 mod shield;
+mod stops;
 mod tokenizer;
 mod utf8;
 mod vocabulary;
+mod windows;
 
 use std::sync::OnceLock;
 
 pub use chat::Message;
 use pre_tokenizer::PreTokenizer;
+pub(crate) use stops::StopStrings;
 pub use tokenizer::Tokenizer;
 pub(crate) use utf8::Utf8Stream;
+pub use vocabulary::REASONING_MARKERS;
 
 use crate::{
     Error, Result, Source,
@@ -54,11 +58,12 @@ impl LazyTokenizer {
 
     pub fn set_pre_tokenizer(&mut self, name: &str) -> Result<()> {
         let pre = PreTokenizer::named(name);
-        require!(pre.is_some(), "--pre-tokenizer {name:?} is unknown; choose one of {}", PreTokenizer::families());
+        require!(pre.is_some(), "the pre-tokenizer {name:?} is unknown; choose one of {}", PreTokenizer::families());
         match &mut self.origin {
             Origin::Gguf { metadata, chosen } if from_gguf::has_pre_tokenizer(metadata) => *chosen = pre,
             _ => {
-                let problem = "--pre-tokenizer is only for a GGUF with a byte-level vocabulary; leave it out";
+                let problem =
+                    "choosing the pre-tokenizer is only for a GGUF with a byte-level vocabulary; leave it out";
                 return Err(Error::invalid_input(problem));
             }
         }

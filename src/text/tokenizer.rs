@@ -1,15 +1,20 @@
 //! A model's tokenizer, whichever file it came from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    LazyTokenizer,
+    LazyTokenizer, budget,
     chat::{ChatTemplate, Message},
     pre_tokenizer::PreTokenizer,
     shield::{self, Shield},
     vocabulary::{Kind, Token},
+    windows,
 };
-use crate::{Error, Result, Source};
+use crate::{
+    Error, Result, Source,
+    error::require,
+    units::{MIB, Size},
+};
 
 pub(super) trait Encoder: Send + Sync {
     /// Finds the markers in `text`, and encodes the rest as [`shield::reveal`] gives it.
@@ -39,6 +44,8 @@ pub struct Tokenizer {
     shield: Shield,
     /// By token. Empty for a control token.
     bytes: Vec<Vec<u8>>,
+    /// The spellings of the control tokens.
+    controls: BTreeMap<u32, String>,
     /// Whether encoding puts a space before the text.
     space_prefix: bool,
     begin: Option<u32>,
@@ -47,6 +54,9 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// The longest text that is encoded.
+    pub const MAX_TEXT_BYTES: usize = 256 * MIB;
+
     /// Reads a model's tokenizer alone, whatever its architecture and tensors, or if it has none.
     pub fn open(source: impl Into<Source>) -> Result<Self> {
         Self::open_with(source, None)
@@ -71,7 +81,9 @@ impl Tokenizer {
         let spelling = |id: Option<&u32>| Some(tokens.get(*id? as usize)?.spelling.clone());
         let [bos_token, eos_token] = [begin.as_ref(), ends.first()].map(|id| spelling(id).unwrap_or_default());
         let by_name = tokens.iter().zip(0..).filter(|(token, _)| token.is_marker() && token.ends_turn());
+        let controls = tokens.iter().zip(0..).filter(|(token, _)| token.kind == Kind::Control);
         let mut it = Self {
+            controls: controls.map(|(token, id)| (id, token.spelling.clone())).collect(),
             shield: Shield::new(&tokens).map_err(|error| invalid(&file, error))?,
             bytes: tokens.iter().map(|token| if has_text(token) { spell(token) } else { Vec::new() }).collect(),
             space_prefix: false,
@@ -88,12 +100,12 @@ impl Tokenizer {
 
     /// The tokens of plain text. None is added, and none is a control token, whatever the text spells.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_shielded(&self.shield.hide(text))
+        self.encode_shielded(&self.shield.hide(within_limit(text)?))
     }
 
     /// The tokens of text in which the spellings of control tokens are recognised. None is added.
     pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_shielded(&shield::hide_nothing(text))
+        self.encode_shielded(&shield::hide_nothing(within_limit(text)?))
     }
 
     /// The tokens of a text to continue. The spellings of control tokens are recognised, and the
@@ -106,12 +118,27 @@ impl Tokenizer {
     /// Nothing in a message becomes a control token.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let unsupported = |problem: &str| {
-            Error::unsupported(&self.file, format!("{problem}; `run --raw` continues plain text without one"))
+            Error::unsupported(&self.file, format!("{problem}; plain text can be continued without one"))
         };
         let template = self.template.as_ref().ok_or_else(|| unsupported("this model has no chat template"))?;
+        let bytes: usize = messages.iter().map(|message| message.content.len()).sum();
+        let too_long = || {
+            let problem =
+                format!("the prompt is too long: {} is more than the chat template can take; shorten it", Size(bytes));
+            Error::invalid_input(problem)
+        };
+        if bytes > budget::MAX_VALUE_BYTES {
+            return Err(too_long());
+        }
         let hidden = messages.iter().map(|it| Message::new(self.shield.hide(&it.role), self.shield.hide(&it.content)));
         let text = template.render(&Vec::from_iter(hidden));
-        let text = text.map_err(|error| unsupported(&format!("the chat template failed: {error}")))?;
+        let text = text.map_err(|error| {
+            // A template's limits are far off, unless the messages themselves are huge.
+            if bytes > MIB && budget::is_over_limit(&error) {
+                return too_long();
+            }
+            unsupported(&format!("the chat template failed: {error}"))
+        })?;
         self.encode_shielded(&text).map(|tokens| self.begun(tokens))
     }
 
@@ -136,14 +163,24 @@ impl Tokenizer {
         self.bytes.get(token as usize).map_or(&[], Vec::as_slice)
     }
 
+    pub(crate) fn control_spelling(&self, token: u32) -> Option<&str> {
+        self.controls.get(&token).map(String::as_str)
+    }
+
     fn encode_shielded(&self, text: &str) -> Result<Vec<u32>> {
-        self.encoder.encode(text).map_err(|error| invalid(&self.file, error))
+        windows::encode(&*self.encoder, text).map_err(|error| invalid(&self.file, error))
     }
 
     /// Many templates write the first token themselves.
     fn begun(&self, tokens: Vec<u32>) -> Vec<u32> {
         self.begin.filter(|begin| tokens.first() != Some(begin)).into_iter().chain(tokens).collect()
     }
+}
+
+fn within_limit(text: &str) -> Result<&str> {
+    let limit = Tokenizer::MAX_TEXT_BYTES;
+    require!(text.len() <= limit, "the text is too long: it is over the limit of {}; shorten it", Size(limit));
+    Ok(text)
 }
 
 pub(super) fn invalid(file: &str, error: impl std::fmt::Display) -> Error {

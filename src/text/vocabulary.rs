@@ -23,6 +23,10 @@ const END_OF_TURN: &[&str] = &[
     "<｜end▁of▁sentence｜>",
 ];
 
+/// What models write before and after their reasoning.
+pub const REASONING_MARKERS: [[&str; 2]; 3] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|START_THINKING|>", "<|END_THINKING|>"]];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Kind {
     /// Reached by merging.
@@ -45,10 +49,8 @@ pub(super) struct Token {
 impl Token {
     /// Many files fail to mark their control tokens, so the spelling counts as well.
     pub fn new(spelling: &str, declared: Kind) -> Self {
-        let looks_like_control = match declared {
-            Kind::Added => spelling == "<start_of_turn>" || spelling.starts_with("<|") && spelling.ends_with("|>"),
-            _ => spelling == "</s>",
-        };
+        let looks_like_control = declared == Kind::Added
+            && (spelling == "<start_of_turn>" || spelling.starts_with("<|") && spelling.ends_with("|>"));
         let kind = match spelling {
             "" => Kind::Unused,
             _ if looks_like_control || END_OF_TURN.contains(&spelling) => Kind::Control,

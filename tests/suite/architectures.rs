@@ -9,7 +9,7 @@ use crate::support::{
     assert_close, assert_mentions,
     devices::{Altered, Gpus},
     families::Family,
-    gguf::Value,
+    gguf::{Tensor, Value},
     logits, on_cpu, options,
     tiny::Tiny,
     tokens,
@@ -68,7 +68,9 @@ fn a_setting_that_changes_the_arithmetic_is_never_ignored() {
         ("olmoe", "clip_qkv", json!(8.0), "clamp_kqv"),
         ("qwen2", "use_sliding_window", json!(true), "sliding_window"),
         ("llama", "hidden_act", json!("relu"), "relu"),
-        ("llama", "rope_scaling", json!({"rope_type": "dynamic", "factor": 2.0}), "dynamic"),
+        ("llama", "rope_scaling", json!({"rope_type": "novel", "factor": 2.0}), "novel"),
+        ("llama", "rope_scaling", json!({"llama_4_scaling_beta": 0.1}), "temperature_scale"),
+        ("llama", "num_key_value_heads", json!([1, 2]), "differing by layer"),
         ("llama", "logits_scaling", json!(2.0), "logit_scale"),
     ] {
         let family = Family::named(name);
@@ -79,6 +81,29 @@ fn a_setting_that_changes_the_arithmetic_is_never_ignored() {
     }
     let capped = Tiny::usual().gguf().with("llama.attn_logit_softcapping", Value::F32(50.0));
     assert_mentions(refusal(Source::memory(capped.bytes())), &["llama.attn_logit_softcapping = 50"]);
+}
+
+#[test]
+fn settings_and_tensors_without_effect_are_no_reason_to_refuse() {
+    let tiny = Tiny::usual();
+    let mut with_vision = tiny.gguf();
+    for name in ["v.blk.0.attn_q.weight", "mm.projection.weight"] {
+        with_vision.tensors.push(Tensor { name: name.into(), type_id: 0, shape: vec![8], bytes: vec![0; 32] });
+    }
+    let mut mistral3 = tiny.gguf().with("general.architecture", "mistral3");
+    mistral3.settings.iter_mut().for_each(|(key, _)| *key = key.replace("llama.", "mistral3."));
+    let by_layer = tiny.gguf().with("llama.attention.head_count_kv", Value::List(vec![Value::U32(2); 3]));
+    // The converter writes this, and llama.cpp reads it for no architecture of ours.
+    let unread = tiny.gguf().with("llama.rope.scaling.yarn_attn_factor", Value::F32(0.88));
+    for gguf in [with_vision, mistral3, by_layer, unread] {
+        let model = Model::load(Source::memory(gguf.bytes()), &on_cpu()).unwrap();
+        assert_close(&logits(&model, &tokens(5)), &tiny.logits(&tokens(5)));
+    }
+
+    let family = Family::named("llama");
+    let stale = json!({"weight_map": {"lm_head.weight": "model-00002-of-00002.safetensors"}});
+    std::fs::write(family.folder.path().join("model.safetensors.index.json"), stale.to_string()).unwrap();
+    family.check(&family.load(&on_cpu()));
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         (gguf().with("llama.block_count", "three"), &["block_count should be a whole number"]),
         (gguf().without("llama.embedding_length"), &["embedding_length is missing"]),
         (gguf().without("blk.1.attn_k.weight"), &["\"blk.1.attn_k.weight\" is missing"]),
-        (gguf().with("tokenizer.ggml.pre", "novel"), &["pre-tokenizer \"novel\"", "--pre-tokenizer"]),
+        (gguf().with("tokenizer.ggml.pre", "novel"), &["pre-tokenizer \"novel\"", "own pre-tokenizer"]),
         (
             edited(|it| it.tensor("blk.0.ffn_up.weight").shape.reverse()),
             &["blk.0.ffn_up.weight", "[512, 256]", "[256, 512]"],

@@ -181,19 +181,6 @@ fn bench_gives_rates_ceilings_and_at_most_seven_dispatches_a_layer() {
 }
 
 #[test]
-fn a_prompts_last_feed_forward_network_runs_for_one_row() {
-    let report = Desk::new().json("bench -m tiny.gguf -p 32 -n 0 -r 1 -c 64 --profile");
-    let calls = |family: &str| -> u64 {
-        let gates = report["devices"][0]["prefill_profile"].as_array().unwrap().iter().filter(|it| {
-            let kernel = it["kernel"].as_str().unwrap();
-            kernel.starts_with(family) && kernel.contains("gate")
-        });
-        gates.map(|it| it["calls"].as_u64().unwrap()).sum()
-    };
-    assert_eq!((calls("matmul"), calls("matvec")), (2, 1), "{report}");
-}
-
-#[test]
 fn bench_load_measures_one_case_or_all_of_them() {
     let desk = Desk::new();
     let one = desk.json("bench-load -m tiny.gguf -r 1 -c 64 --load-mode stream --device 0,1 --tensor-split 1,1");

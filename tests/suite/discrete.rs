@@ -84,6 +84,6 @@ fn an_integrated_gpu_fills_its_own_heap_and_imports_only_the_rest() {
     assert!(pinned.output.status.success() && !pinned.stderr().contains("CPU"), "{}", pinned.stderr());
     let unpinned = bench.run(&[&integrated], "-b 10 -ngl 1 --pin off");
     assert!(unpinned.output.status.success());
-    assert_mentions(unpinned.stderr(), &["the CPU, and no GPU, computes with 1.6 MiB"]);
+    assert_mentions(unpinned.stderr(), &["the CPU, and no GPU, computes with 1.5 MiB"]);
     assert!(pinned.count(0, "copied") < weights / 2);
 }

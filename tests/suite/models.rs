@@ -3,11 +3,11 @@
 use vkinfer::{DType, Model, Rung, Source, backend::CacheType};
 
 use crate::support::{
-    assert_close, assert_within,
-    devices::{Gpus, Imports},
+    assert_close, assert_mentions, assert_within,
+    devices::{Altered, Gpus, Imports},
     gguf::Value,
     logits, on_cpu, options,
-    tiny::Tiny,
+    tiny::{Tiny, VOCABULARY},
     tokens,
 };
 
@@ -69,6 +69,47 @@ fn a_byte_cache_is_smaller_and_nearly_as_exact() {
         assert_eq!(model.plan().devices[0].cache_bytes, 3 * 2 * 64 * (128 + 16));
         assert_within(&logits(&model, &tokens), &tiny.logits(&tokens), 2e-2);
     }
+}
+
+#[test]
+fn a_nibble_cache_is_rounded_as_q4_0_is() {
+    let gpus = Gpus::open(1);
+    let tiny = Tiny::usual();
+    let tokens = tokens(21);
+    let expected = tiny.logits_with_cache(&tokens, |row| {
+        for block in row.chunks_mut(32) {
+            let scale = block.iter().copied().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap() / -8.0;
+            block.iter_mut().for_each(|number| *number = (*number / scale).round().min(7.0) * scale);
+        }
+    });
+    for mut options in [on_cpu(), options(&gpus)] {
+        options.cache_type = CacheType::Q4_0;
+        options.batch = Some(10);
+        let model = load(&tiny, &options);
+        assert_eq!(model.plan().devices[0].cache_bytes, 3 * 2 * 64 * (64 + 16));
+        assert_within(&logits(&model, &tokens), &expected, 5e-3);
+    }
+}
+
+#[test]
+fn a_backend_that_does_not_know_a_cache_type_is_not_given_it() {
+    let backend = [Altered::card(64 << 20, |_| {})];
+    let mut options = options(&backend);
+    options.cache_type = CacheType::Q4_0;
+    let error = Model::load(Source::memory(Tiny::usual().gguf().bytes()), &options).unwrap_err();
+    assert_mentions(error, &["CPU has no Q4_0 cache", "cache type"]);
+    assert!(backend[0].programs.lock().unwrap().is_empty());
+}
+
+#[test]
+fn a_prompts_last_feed_forward_network_runs_for_one_row() {
+    let backend = [Altered::card(64 << 20, |_| {})];
+    let tiny = Tiny::usual();
+    let mut session = load(&tiny, &options(&backend)).session().unwrap();
+    session.feed(&tokens(10)).unwrap();
+    // Three layers have seven products each.
+    assert_eq!(*backend[0].programs.lock().unwrap(), [(10, 18), (1, 3)]);
+    assert_close(session.logits().unwrap(), &tiny.logits(&tokens(10))[9 * VOCABULARY..]);
 }
 
 #[test]

@@ -147,3 +147,11 @@ fn pinning_is_undone_where_it_slows_every_submission() {
     assert_eq!(model.plan().devices[0].pinned_bytes, Some(0));
     assert_close(&logits(&model, &tokens), &tiny.logits(&tokens));
 }
+
+#[test]
+fn an_expert_cache_keeps_to_the_largest_allocation() {
+    let family = Family::named("granitemoe");
+    let card = [Altered::card(64 << 20, |it| it.capabilities.max_buffer = 4 * EXPERT)];
+    let plan = ModelFile::open(family.folder.path()).unwrap().plan(&with_experts_on_host(&card, 7)).unwrap();
+    assert_eq!(plan.devices[0].expert_cache_bytes, 2 * 4 * EXPERT);
+}

@@ -123,11 +123,11 @@ fn shares_layer_counts_and_budgets_are_obeyed() {
 fn what_cannot_fit_fails_before_any_upload_with_numbers_and_flags() {
     type Choice = fn(&mut LoadOptions);
     let cases: [(Choice, &[&str]); 5] = [
-        (|it| it.gpu_layers = Some(99), &["CPU needs", "has 1.0 MiB", "--n-gpu-layers"]),
-        (|it| it.context = Some(8192), &["8192 positions 12.0 MiB", "--ctx-size"]),
-        (|it| it.host_budget = Some(100 * KIB), &["100 KiB", "--host-budget"]),
-        (|it| it.tensor_split = Some(vec![1.0; 2]), &["--tensor-split has 2 shares for 1"]),
-        (|it| it.vram_budget = vec![1, 2], &["--vram-budget has 2 sizes for 1"]),
+        (|it| it.gpu_layers = Some(99), &["CPU needs", "has 1.0 MiB", "the number of GPU layers"]),
+        (|it| it.context = Some(8192), &["8192 positions 12.0 MiB", "the context size"]),
+        (|it| it.host_budget = Some(100 * KIB), &["100 KiB", "the host budget"]),
+        (|it| it.tensor_split = Some(vec![1.0; 2]), &["the tensor split has 2 shares for 1"]),
+        (|it| it.vram_budget = vec![1, 2], &["the VRAM budget has 2 sizes for 1"]),
     ];
     for (choose, expected) in cases {
         let devices = cards(&[1024 * KIB]);

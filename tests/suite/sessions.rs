@@ -172,7 +172,7 @@ fn a_template_that_is_missing_refuses_or_never_ends_is_an_error() {
     let (gguf, key) = (Tiny::usual().gguf(), "tokenizer.chat_template");
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
     for (gguf, expected) in [
-        (gguf.clone().without(key), "--raw"),
+        (gguf.clone().without(key), "plain text"),
         (gguf.clone().with(key, "{{ raise_exception('no system role') }}"), "no system role"),
         (gguf.with(key, endless), "over the limit"),
     ] {

@@ -45,7 +45,7 @@ fn the_first_token_comes_once_whether_or_not_the_template_writes_it() {
 
 #[test]
 fn one_that_is_missing_wrong_or_unwilling_says_so() {
-    assert_mentions(open(gguf("llama")).unwrap().encode_chat(&[]).unwrap_err(), &["no chat template", "--raw"]);
+    assert_mentions(open(gguf("llama")).unwrap().encode_chat(&[]).unwrap_err(), &["no chat template", "plain text"]);
     for (source, expected) in
         [("\n{% if %}", "template:2"), ("\n\n{{ raise_exception('No.') }}", "No. (in template:3)")]
     {

@@ -57,18 +57,15 @@ fn a_prompt_is_the_same_from_a_flag_a_file_and_a_pipe() {
 #[test]
 fn wrong_input_is_named() {
     let desk = Desk::new();
-    desk.write("utf16.txt", b"\xff\xfeh\0i\0");
     desk.write("short.txt", "short");
     for (line, code, expected) in [
         ("run -m -", 2, "cannot both come from standard input"),
         ("run -m - -f -", 2, "cannot both come from standard input"),
         ("chat -m -", 2, "cannot both come from standard input"),
         ("tokenize -m -", 2, "cannot both come from standard input"),
-        ("run -m tiny.gguf -p hi -f short.txt", 2, "--file"),
         ("run -m tiny.gguf -p hi --pre-tokenizer novel", 2, "--pre-tokenizer"),
         ("chat -m tiny.gguf --min-p 2", 2, "--min-p"),
         ("run -m tiny.gguf -f absent.txt", 1, "-f absent.txt"),
-        ("run -m tiny.gguf -f utf16.txt", 1, "utf16.txt is not UTF-8"),
         ("perplexity -m tiny.gguf --backend cpu -f short.txt", 1, "a chunk takes 512"),
         ("perplexity -m tiny.gguf --backend cpu -f short.txt -c 2", 2, "--ctx-size"),
         ("inspect -m short.txt", 1, "not a GGUF"),

@@ -56,7 +56,7 @@ pub fn open(gguf: Gguf) -> vkinfer::Result<Tokenizer> {
     Tokenizer::open(Source::memory(gguf.bytes()))
 }
 
-fn tokenizer_json(family: &str) -> Json {
+pub fn tokenizer_json(family: &str) -> Json {
     let case = &REFERENCES["folders"][family];
     let (vocabulary, mut json) = (vocabulary_of(case), case["steps"].clone());
     json["model"] = vocabulary["library_model"].clone();
@@ -104,15 +104,37 @@ fn each_familys_folder_encodes_and_decodes_as_in_python() {
     }
 }
 
+/// Long enough for many windows, with runs in which the place of a cut matters.
+#[test]
+fn a_long_text_gives_the_tokens_that_it_gives_at_once() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let texts = texts();
+    let mixed = String::from_iter((0..2000).map(|_| texts[random.usize(..texts.len())].as_str()));
+    let runs = ["1234567", "a", "é🦀", "<|end|>", " "].map(|unit| unit.repeat(70_000 / unit.len()));
+    let text = mixed + &runs.concat() + "end";
+    assert!(text.len() > 400_000);
+    for (family, _) in section("folders") {
+        let json = tokenizer_json(family);
+        let library: tokenizers::Tokenizer = json.to_string().parse().unwrap();
+        let expected = library.encode_fast(text.as_str(), false).unwrap();
+        let tokenizer = Tokenizer::open(folder(&json, json!({})).path()).unwrap();
+        assert!(tokenizer.encode_with_controls(&text).unwrap() == expected.get_ids(), "{family}");
+        if family == "granite" {
+            assert!(open(gguf("refact")).unwrap().encode_with_controls(&text).unwrap() == expected.get_ids());
+        }
+        assert!(!tokenizer.encode(&text).unwrap().contains(&3), "{family}: a cut revealed a control token");
+    }
+}
+
 #[test]
 fn a_pre_tokenizer_can_be_chosen() {
     let bytes = gguf("olmo").with("tokenizer.ggml.pre", "novel").bytes();
     let with = |name| Tokenizer::open_with(Source::memory(bytes.clone()), name);
-    assert_mentions(with(None).unwrap_err(), &["\"novel\"", "--pre-tokenizer NAME", "qwen2"]);
-    assert_mentions(with(Some("other")).unwrap_err(), &["--pre-tokenizer \"other\"", "qwen2"]);
+    assert_mentions(with(None).unwrap_err(), &["\"novel\"", "own pre-tokenizer", "qwen2"]);
+    assert_mentions(with(Some("other")).unwrap_err(), &["pre-tokenizer \"other\"", "qwen2"]);
     assert_ids(&with(Some("tekken")).unwrap(), "tekken");
     let needless = Tokenizer::open_with(Source::memory(gguf("llama").bytes()), Some("qwen2"));
-    assert_mentions(needless.unwrap_err(), &["--pre-tokenizer", "leave it out"]);
+    assert_mentions(needless.unwrap_err(), &["pre-tokenizer", "leave it out"]);
 
     let mut file = ModelFile::open(Source::memory(Tiny::usual().gguf().bytes())).unwrap();
     assert_eq!(file.tokenizer().unwrap().begin_token(), Some(0));

@@ -330,11 +330,13 @@ fn attention() -> Result<Vec<Case>> {
         (Heads::new(2, 2, 80), halves, 19, 0),
         (Heads::new(4, 2, 32), bytes, 1, 100),
         (Heads::new(4, 2, 32), bytes, 35, 30),
+        (Heads::new(6, 3, 32), CacheType::Q4_0, 35, 30),
         (Heads { window: Some(37), ..Heads::new(4, 2, 32) }, halves, 1, 200),
         (Heads { window: Some(37), ..Heads::new(4, 2, 32) }, halves, 70, 25),
     ];
     let plain = [
         (Heads::new(6, 2, 64), halves, 1, 0),
+        (Heads::new(4, 2, 64), CacheType::Q4_0, 1, 100),
         (Heads::new(3, 3, 8), halves, 2, 9),
         (Heads::new(4, 1, 128), halves, 40, 3),
         (Heads::new(2, 1, 256), halves, 1, 70),

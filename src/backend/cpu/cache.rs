@@ -49,5 +49,27 @@ pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut 
                 }
             }
         }
+        CacheType::Q4_0 => {
+            let (quants, scales) = stored.split_at_mut(row.len() / 2);
+            for ((block, quants), scale) in row.chunks(32).zip(quants.chunks_mut(16)).zip(scales.as_chunks_mut().0) {
+                *scale = encode_nibbles(block, quants).to_le_bytes();
+            }
+        }
     }
+}
+
+/// Returns the scale. Of every eight numbers, four bytes have the first four in their low halves and the
+/// others in their high halves, so that two masks make signed bytes of them.
+fn encode_nibbles(block: &[f32], quants: &mut [u8]) -> f32 {
+    let lowest = block.iter().fold(-1e-30, |lowest: f32, &number| lowest.min(number));
+    let highest = block.iter().fold(0.0, |highest: f32, &number| highest.max(number));
+    // The number furthest from zero becomes -8, so that all sixteen values are of use.
+    let peak = if highest > -lowest { highest } else { lowest };
+    let nibble = |number: f32| (number * (-8.0 / peak)).round_ties_even().min(7.0) as i8 as u8 & 15;
+    for (eight, bytes) in block.chunks(8).zip(quants.chunks_mut(4)) {
+        for (i, byte) in bytes.iter_mut().enumerate() {
+            *byte = nibble(eight[i]) | nibble(eight[i + 4]) << 4;
+        }
+    }
+    if block.iter().any(|it| it.is_nan()) { f32::NAN } else { peak / -8.0 }
 }

@@ -21,7 +21,7 @@ use self::{
     matrix::Matrix,
     workers::Workers,
 };
-use super::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Step, StepLimits, Transfer};
+use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Step, StepLimits, Transfer};
 use crate::{
     HostRegion, Result,
     graph::{Graph, Value, Weight},
@@ -79,6 +79,10 @@ impl Default for CpuBackend {
 impl Backend for CpuBackend {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
+    }
+
+    fn supports_cache(&self, _: CacheType) -> bool {
+        true
     }
 
     fn free_memory(&self) -> usize {

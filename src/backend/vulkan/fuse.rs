@@ -99,10 +99,10 @@ impl Fuser<'_> {
             return None;
         }
         let (raw, adjustment) = self.adjusted([unturned_q, unturned_k, v], heads.size);
-        // A byte cache needs the largest of 32 results, which no one invocation has.
+        // A quantised cache needs the largest of 32 results, which no one invocation has.
         let targets = match self.cache_type {
             CacheType::F16 => [Target::Value(q), Target::Keys, Target::Values],
-            CacheType::Q8_0 => [q, k, v].map(Target::Value),
+            CacheType::Q8_0 | CacheType::Q4_0 => [q, k, v].map(Target::Value),
         };
         let product = |targets: [Target; 3], rotation| {
             let [(x, to_q), (k_x, to_k), (v_x, to_v)] =

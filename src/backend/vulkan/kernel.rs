@@ -36,7 +36,7 @@ pub(super) enum Constant {
     Group,
     Queries,
     Split,
-    ByteCache,
+    CacheBits,
     Subgroup,
     MatrixM,
     MatrixN,

@@ -68,7 +68,7 @@ use self::{
     tuning::Tuning,
     variants::{Problem, Variant},
 };
-use super::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Transfer};
+use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Transfer};
 use crate::{Error, HostRegion, Result, error::require, graph::Graph, host::os, threads, units::MIB};
 
 /// Which Vulkan devices to open, and how.
@@ -252,6 +252,10 @@ impl Backend for VulkanBackend {
     }
 
     /// Keeps a reserve for the driver's own needs, and a larger one where it gives no budget.
+    fn supports_cache(&self, _: CacheType) -> bool {
+        true
+    }
+
     fn free_memory(&self) -> usize {
         let Device { physical, held_in_vram, .. } = &*self.device;
         let total = physical.info.memory_bytes;

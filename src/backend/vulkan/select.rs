@@ -72,7 +72,7 @@ impl Setting {
     /// The option if given, or else the first environment variable that is set.
     pub fn resolve(option: Option<&str>) -> Option<Self> {
         let variable = |name| Some(Self { name, list: env::var_os(name)?.to_string_lossy().into_owned() });
-        let option = option.map(|list| Self { name: "--device", list: list.to_owned() });
+        let option = option.map(|list| Self { name: "the device list", list: list.to_owned() });
         option.or_else(|| VARIABLES.into_iter().find_map(variable))
     }
 
@@ -141,12 +141,22 @@ fn matching<'a>(devices: &'a [DeviceInfo], entry: &str) -> Vec<&'a DeviceInfo> {
         return Vec::from_iter(entry.parse().ok().and_then(|index: usize| devices.get(index)));
     }
     let entry = entry.to_lowercase();
+    if let Some(number) = entry.strip_prefix("vulkan").and_then(|number| number.parse().ok()) {
+        return Vec::from_iter(as_llama_cpp_counts(devices).nth(number));
+    }
     // nvidia-smi prints UUIDs with this prefix.
     let uuid = entry.trim_start_matches("gpu-").replace('-', "");
     let named = |it: &&DeviceInfo| it.uuid.replace('-', "") == uuid || it.name.to_lowercase().contains(&entry);
     let matches: Vec<_> = devices.iter().filter(named).collect();
     let shadowed = |it: &DeviceInfo| matches.iter().any(|other| Some(other.index) == better_driver(devices, it));
     matches.iter().copied().filter(|it| !shadowed(it)).collect()
+}
+
+/// Its `Vulkan0`, `Vulkan1` and so on: each GPU once, and software devices only where there is none.
+fn as_llama_cpp_counts(devices: &[DeviceInfo]) -> impl Iterator<Item = &DeviceInfo> {
+    let is_gpu = |device: &DeviceInfo| device.device_type != DeviceType::Software;
+    let has_gpu = devices.iter().any(is_gpu);
+    devices.iter().filter(move |device| is_gpu(device) == has_gpu && better_driver(devices, device).is_none())
 }
 
 /// Under one driver, equal UUIDs are different cards.
@@ -204,6 +214,12 @@ mod tests {
 
     fn choose(list: &str) -> Result<Vec<usize>> {
         select(&mut desktop(), Some(&Setting { name: "THE_SETTING", list: list.into() }))
+    }
+
+    #[test]
+    fn llama_cpps_names_count_each_gpu_once() {
+        assert_eq!(choose("Vulkan2,vulkan1,Vulkan0").unwrap(), [3, 2, 0]);
+        assert!(choose("Vulkan3").is_err());
     }
 
     #[test]

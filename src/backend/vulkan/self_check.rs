@@ -140,6 +140,7 @@ pub(super) fn tolerance<'a>(case: &Case, variants: impl IntoIterator<Item = &'a 
         Op::Input { .. } | Op::TopK { .. } => 0.0,
         // A number that falls the other way when it is cached is off by a whole step of the format.
         Op::Attention { .. } if case.cache_type == CacheType::Q8_0 => 5e-3,
+        Op::Attention { .. } if case.cache_type == CacheType::Q4_0 => 3e-2,
         // Vulkan allows its sine this much.
         Op::Attention { .. } | Op::Angles { .. } => 1e-3,
         _ => 2e-5,

@@ -66,7 +66,7 @@ impl VulkanBackend {
                 let graph = builder.finish()?;
                 for (tokens, cache_type) in [1, 2, 4, 8, 16, 32, 64, 512]
                     .into_iter()
-                    .flat_map(|it| [(it, CacheType::F16), (it, CacheType::Q8_0)])
+                    .flat_map(|it| [(it, CacheType::F16), (it, CacheType::Q8_0), (it, CacheType::Q4_0)])
                 {
                     let mut choose = |problem: Problem| {
                         let candidates = hardware.candidates(problem);

@@ -117,7 +117,7 @@ impl VulkanBackend {
         };
         let device = &self.device.name;
         let Some(blamed) = self.blame(probe, hardware)? else {
-            let reason = format!("even the plainest kernel gets {name} wrong (`vkinfer check` shows more)");
+            let reason = format!("even the plainest kernel gets {name} wrong (the self-check shows more)");
             return Err(Error::driver(device, "trying its kernels", reason));
         };
         let features = Vec::from_iter(blamed.iter().map(Feature::to_string)).join(" and ");

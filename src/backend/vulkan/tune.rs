@@ -134,7 +134,7 @@ impl VulkanBackend {
         let handicapped = |index: usize| Some((index, seconds[index]? * if index == 0 { MARGIN } else { 1.0 }));
         let winner = (0..candidates.len()).filter_map(handicapped).min_by(|a, b| a.1.total_cmp(&b.1));
         let (winner, _) = winner.ok_or_else(|| {
-            let reason = "no kernel gave the right result (`vkinfer check` shows more)";
+            let reason = "no kernel gave the right result (the self-check shows more)";
             Error::driver(&self.device.name, format!("tuning {problem}"), reason)
         })?;
         let timing = |(variant, seconds): (&Variant, Option<f64>)| Timing {

@@ -1,33 +1,25 @@
 //! The flags that choose a model and its devices, and the loading that they describe.
 
-use std::{
-    io::{self, IsTerminal},
-    num::NonZeroUsize,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{num::NonZeroUsize, path::Path, sync::Arc};
 
-use anyhow::{Result, ensure};
-use clap::{ValueEnum, builder::PossibleValuesParser};
+use anyhow::{Result, anyhow};
+use clap::ValueEnum;
 use vkinfer::{
     DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Plan, Size, Source,
-    SplitMode, Tokenizer,
-    backend::{
-        CacheType,
-        vulkan::{self, Kernels, VulkanBackend, VulkanOptions},
-    },
-    hub::{self, Hub},
+    SplitMode,
+    backend::vulkan::{self, Kernels, VulkanBackend, VulkanOptions},
 };
 
-use crate::terminal;
+use crate::{kv_cache::CacheArgs, llama_cpp, model_name::ModelName, rope::RopeArgs, terminal};
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// More layers than any model may have.
+pub const ALL_LAYERS: usize = 9999;
 
 pub type Gpus = Vec<Arc<VulkanBackend>>;
 
 #[derive(clap::Args, Clone)]
 pub struct DeviceArgs {
-    /// Indices, UUIDs or parts of names, in order [default: VKINFER_VISIBLE_DEVICES, else
+    /// Indices, UUIDs, parts of names, or Vulkan0 and so on, in order [default: VKINFER_VISIBLE_DEVICES, else
     /// GGML_VK_VISIBLE_DEVICES, else the discrete cards]
     #[arg(long, value_name = "LIST", help_heading = "Devices")]
     pub device: Option<String>,
@@ -66,41 +58,6 @@ fn dtype(name: &str) -> Result<DType, String> {
     found.copied().ok_or_else(|| format!("choose from {:?}", DType::ALL))
 }
 
-#[derive(clap::Args, Clone)]
-pub struct ModelName {
-    /// A GGUF file, a folder, a hub name (org/repo, org/repo:Q4_K_M), or - for standard input
-    #[arg(short, long, default_value = DEFAULT_MODEL)]
-    model: PathBuf,
-    /// How to cut text into words, for a GGUF whose name for that is unknown, wrong or missing
-    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Tokenizer::pre_tokenizers()), hide_possible_values = true)]
-    pub pre_tokenizer: Option<String>,
-}
-
-impl ModelName {
-    pub fn is_stdin(&self) -> bool {
-        self.model == Path::new("-")
-    }
-
-    /// The local path, after a download if that is what it takes.
-    pub fn path(&self) -> Result<PathBuf> {
-        ensure!(!self.is_stdin(), "this command needs a file, not standard input");
-        let Some(name) = self.model.to_str().filter(|name| !self.model.exists() && hub::is_model_name(name)) else {
-            return Ok(self.model.clone());
-        };
-        let mut hub = Hub::default();
-        hub.progress = Some(terminal::progress_bar("downloading"));
-        Ok(hub.fetch(name)?)
-    }
-
-    pub fn source(&self) -> Result<Source> {
-        if !self.is_stdin() {
-            return self.path().map(Source::path);
-        }
-        ensure!(!io::stdin().is_terminal(), "-m - reads the model from standard input; pipe a GGUF into it");
-        Ok(Source::stream(io::stdin()))
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum BackendName {
     Vulkan,
@@ -108,32 +65,20 @@ enum BackendName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum CacheName {
-    F16,
-    #[value(name = "q8_0")]
-    Q8_0,
-}
-
-impl From<CacheName> for CacheType {
-    fn from(name: CacheName) -> Self {
-        match name {
-            CacheName::F16 => Self::F16,
-            CacheName::Q8_0 => Self::Q8_0,
-        }
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
 enum ModeName {
     Auto,
     Mmap,
+    #[value(alias = "none")]
     Stream,
+    #[value(alias = "dio")]
     Direct,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum SplitName {
+    None,
     Layer,
+    #[value(alias = "row")]
     Tensor,
 }
 
@@ -160,25 +105,33 @@ pub struct ModelArgs {
     /// [default: vulkan, or cpu with a warning if there is no GPU]
     #[arg(long, help_heading = "Devices")]
     backend: Option<BackendName>,
-    /// Give each device some layers, or a part of every layer [default: layer, unless `tune` found
+    /// The most threads that compute on the CPU [default: one for each core]
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true, help_heading = "Devices")]
+    threads: Option<i32>,
+    /// Use one device, or give each some layers, or a part of every layer [default: layer, unless `tune` found
     /// tensor faster]
     #[arg(long, value_name = "MODE", help_heading = "Placement")]
     split_mode: Option<SplitName>,
+    /// Which of the selected devices --split-mode none uses [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Placement")]
+    pub main_gpu: Option<usize>,
     /// Each device's share, such as 1,2 [default: one card if it fits, else by speed and memory]
     #[arg(long, value_delimiter = ',', value_name = "SHARES", value_parser = share, help_heading = "Placement")]
     pub tensor_split: Option<Vec<f32>>,
-    /// Layers whose weights go to VRAM; the others stay in RAM [default: as many as fit]
-    #[arg(long, visible_alias = "gpu-layers", value_name = "N", help_heading = "Placement")]
-    n_gpu_layers: Option<usize>,
+    /// Layers whose weights go to VRAM; the others stay in RAM. With auto or -1, as many as fit
+    #[arg(long, visible_alias = "gpu-layers", value_name = "N|all|auto", default_value = "auto", value_parser = gpu_layers, allow_negative_numbers = true, help_heading = "Placement")]
+    n_gpu_layers: GpuLayers,
     /// Positions in the KV cache [default: as many as fit]
     #[arg(short, long, value_name = "N", help_heading = "Placement")]
     ctx_size: Option<usize>,
     /// Tokens of a prompt in one step; 1 uses the decode kernels throughout [default: 512]
     #[arg(short, long, value_name = "N", help_heading = "Placement")]
     batch_size: Option<NonZeroUsize>,
-    /// How keys and values are stored
-    #[arg(long, value_name = "TYPE", default_value = "f16", help_heading = "Placement")]
-    cache_type: CacheName,
+    /// The same; of the two, the smaller counts
+    #[arg(long, value_name = "N", help_heading = "Placement")]
+    ubatch_size: Option<NonZeroUsize>,
+    #[command(flatten)]
+    cache: CacheArgs,
     /// The most to use on each device, such as 6G,20G; one size applies to all
     #[arg(long, value_delimiter = ',', value_name = "SIZES", help_heading = "Placement")]
     pub vram_budget: Vec<Size>,
@@ -191,6 +144,9 @@ pub struct ModelArgs {
     /// Keep the experts of the first N layers in RAM
     #[arg(long, value_name = "N", conflicts_with = "cpu_moe", help_heading = "Weights in RAM")]
     n_cpu_moe: Option<usize>,
+    /// The same, as a pattern for those layers' experts, such as exps=CPU
+    #[arg(long, value_name = "REGEX=CPU", value_parser = llama_cpp::expert_layers, action = clap::ArgAction::Append, help_heading = "Weights in RAM")]
+    override_tensor: Vec<usize>,
     /// VRAM on each device for recently used experts [default: what is left]
     #[arg(long, value_name = "SIZE", help_heading = "Weights in RAM")]
     expert_cache: Option<Size>,
@@ -209,6 +165,20 @@ pub struct ModelArgs {
     /// Import no host memory: stage for each device separately
     #[arg(long, help_heading = "Loading")]
     pub no_shared_host: bool,
+    #[command(flatten)]
+    rope: RopeArgs,
+}
+
+/// `None` is as many as fit.
+#[derive(Clone, Copy)]
+struct GpuLayers(Option<usize>);
+
+fn gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
+    match text {
+        "auto" | "-1" => Ok(GpuLayers(None)),
+        "all" | "-2" => Ok(GpuLayers(Some(ALL_LAYERS))),
+        _ => text.parse().map(|count| GpuLayers(Some(count))).or(Err("give a number of layers, all, or auto")),
+    }
 }
 
 fn share(text: &str) -> Result<f32, &'static str> {
@@ -232,41 +202,75 @@ impl ModelArgs {
 
     /// The same flags, for a model that has already been found.
     pub fn at(&self, path: &Path) -> Self {
-        Self { name: ModelName { model: path.to_owned(), ..self.name.clone() }, ..self.clone() }
+        Self { name: self.name.at(path), ..self.clone() }
     }
 
     /// The selected GPUs. None means the CPU.
     pub fn open_gpus(&self) -> Result<Gpus> {
-        if self.backend == Some(BackendName::Cpu) {
+        if self.backend == Some(BackendName::Cpu) || self.devices.device.as_deref() == Some("none") {
             return Ok(Gpus::new());
         }
-        match vulkan::open(&self.devices.options()) {
+        let gpus = match vulkan::open(&self.devices.options()) {
             Err(error @ Error::NoGpu { .. }) if self.backend.is_none() => {
                 tracing::warn!("{error}. Using the CPU");
-                Ok(Gpus::new())
+                return Ok(Gpus::new());
             }
-            gpus => Ok(gpus?),
+            gpus => gpus?,
+        };
+        if self.split_mode != Some(SplitName::None) {
+            return Ok(gpus);
+        }
+        let index = self.main_gpu.unwrap_or(0);
+        let count = gpus.len();
+        let main = gpus
+            .get(index)
+            .ok_or_else(|| anyhow!("--main-gpu is {index}; give a number below {count}, the selected devices"))?;
+        Ok(vec![main.clone()])
+    }
+
+    /// Reads the header, and does `prepare` with it, while the devices start. A model is downloaded only
+    /// once its header has passed all that, and has been found to fit.
+    pub fn open<T>(&self, prepare: impl Fn(&ModelFile) -> Result<T>) -> Result<(ModelFile, Gpus, T)> {
+        match self.name.on_hub()? {
+            None => self.open_source(self.name.local_source()?, prepare),
+            Some(model) if model.is_cached() => self.open_source(model.download()?.into(), prepare),
+            Some(model) => {
+                let (preview, gpus, _) = self.open_source(model.preview()?, &prepare)?;
+                preview.plan(&self.options(&gpus))?;
+                let file = self.open_file(model.download()?.into())?;
+                let prepared = prepare(&file)?;
+                Ok((file, gpus, prepared))
+            }
         }
     }
 
-    /// Reads the header, and does `prepare` with it, while the devices start.
-    pub fn open<T>(&self, prepare: impl FnOnce(&mut ModelFile) -> Result<T>) -> Result<(ModelFile, Gpus, T)> {
-        self.open_source(self.name.source()?, prepare)
-    }
-
-    /// The same, for a model other than the one that the flags name.
+    /// The same, for a source that is at hand.
     pub fn open_source<T>(
         &self,
         source: Source,
-        prepare: impl FnOnce(&mut ModelFile) -> Result<T>,
+        prepare: impl Fn(&ModelFile) -> Result<T>,
     ) -> Result<(ModelFile, Gpus, T)> {
+        self.cache.notice().into_iter().for_each(terminal::note);
+        if self.main_gpu.is_some() && self.split_mode != Some(SplitName::None) {
+            terminal::note("--main-gpu matters only with --split-mode none");
+        }
         std::thread::scope(|scope| {
             let gpus = std::thread::Builder::new().spawn_scoped(scope, || self.open_gpus())?;
-            let mut file = ModelFile::open(source)?;
-            self.name.pre_tokenizer.iter().try_for_each(|name| file.set_pre_tokenizer(name))?;
-            let prepared = prepare(&mut file)?;
+            let file = self.open_file(source)?;
+            let prepared = prepare(&file)?;
             Ok((file, gpus.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, prepared))
         })
+    }
+
+    fn open_file(&self, source: Source) -> Result<ModelFile> {
+        let mut file = ModelFile::open_with_rope(source, &self.rope.options())?;
+        self.name.pre_tokenizer.iter().try_for_each(|name| file.set_pre_tokenizer(name))?;
+        Ok(file)
+    }
+
+    /// The most positions that a session of this model will have.
+    pub fn largest_context(&self, file: &ModelFile) -> usize {
+        self.ctx_size.filter(|&size| size > 0).unwrap_or(file.info().trained_context)
     }
 
     pub fn options(&self, gpus: &Gpus) -> LoadOptions {
@@ -275,15 +279,16 @@ impl ModelArgs {
             options.devices = Devices::Cpu;
         } else {
             options.devices = Devices::Open(gpus.iter().map(|gpu| gpu.clone() as _).collect());
-            options.tensor_split = self.tensor_split.clone();
-            options.gpu_layers = self.n_gpu_layers;
+            options.tensor_split = self.tensor_split.clone().filter(|_| self.split_mode != Some(SplitName::None));
+            options.gpu_layers = self.n_gpu_layers.0;
             options.vram_budget = self.vram_budget.iter().map(|size| size.0).collect();
             options.shared_host = !self.no_shared_host;
-            options.host_expert_layers = if self.cpu_moe { usize::MAX } else { self.n_cpu_moe.unwrap_or(0) };
+            let first_layers = self.override_tensor.iter().copied().chain(self.n_cpu_moe).max().unwrap_or(0);
+            options.host_expert_layers = if self.cpu_moe { usize::MAX } else { first_layers };
             options.expert_cache = self.expert_cache.map(|size| size.0);
             options.split_mode = match self.split_mode {
                 None => SplitMode::Auto,
-                Some(SplitName::Layer) => SplitMode::Layer,
+                Some(SplitName::None | SplitName::Layer) => SplitMode::Layer,
                 Some(SplitName::Tensor) => SplitMode::Tensor,
             };
             options.pin = match self.pin {
@@ -299,8 +304,9 @@ impl ModelArgs {
         }
         // As in llama.cpp, zero asks for the default.
         options.context = self.ctx_size.filter(|&size| size > 0);
-        options.batch = self.batch_size.map(usize::from);
-        options.cache_type = self.cache_type.into();
+        options.batch = self.batch_size.into_iter().chain(self.ubatch_size).min().map(usize::from);
+        options.cache_type = self.cache.cache_type();
+        options.threads = self.threads.and_then(|count| count.try_into().ok()).filter(|&count| count > 0);
         options.host_budget = self.host_budget.map(|size| size.0);
         options.mode = self.mode().unwrap_or_default();
         options

@@ -22,7 +22,7 @@ pub struct Args {
     runs: Runs,
     /// Make up a model with random weights: llama-8b, qwen3-30b-a3b, big, small or small-moe, and
     /// :LAYERS to change its depth
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "file"])]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "hf_repo", "file"])]
     generated: Option<Generated>,
     /// Take the tokens from this text, and not at random: which experts are used depends on them
     #[arg(short, long, value_name = "FILE")]
@@ -66,11 +66,12 @@ struct DeviceReport {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let source = match args.generated {
-        Some(generated) => Source::seekable(generated.reader()),
-        None => args.model.name.source()?,
+    let text = args.file.as_ref().map(|path| input::read_text("-f", path, &args.model.name)).transpose()?;
+    let prepare = |file: &ModelFile| tokens(&args, text.as_deref(), file);
+    let (file, gpus, tokens) = match args.generated {
+        Some(generated) => args.model.open_source(Source::seekable(generated.reader()), prepare)?,
+        None => args.model.open(prepare)?,
     };
-    let (file, gpus, tokens) = args.model.open_source(source, |file| tokens(&args, file))?;
     ensure!(!args.profile || !gpus.is_empty(), "--profile needs a Vulkan device");
     // Before the model takes the memory.
     let of_cpu = gpus.is_empty().then(|| CpuBackend::new().ceilings());
@@ -106,10 +107,12 @@ pub fn main(args: Args) -> Result<()> {
     if args.json { terminal::json(&report) } else { print(&report) }
 }
 
-fn tokens(args: &Args, model: &ModelFile) -> Result<Vec<u32>> {
-    let Some(path) = &args.file else { return args.runs.random_tokens(model.info().vocabulary) };
+fn tokens(args: &Args, text: Option<&str>, model: &ModelFile) -> Result<Vec<u32>> {
+    let Some((path, text)) = args.file.as_ref().zip(text) else {
+        return args.runs.random_tokens(model.info().vocabulary);
+    };
     let needed = args.runs.tokens_needed()?;
-    let tokens = model.tokenizer()?.encode(&input::read_text(path, &args.model.name)?)?;
+    let tokens = model.tokenizer()?.encode(text)?;
     let (path, found) = (path.display(), tokens.len());
     ensure!(found >= needed, "--file {path} has {found} tokens and the runs take {needed}; lower -p, -n or -r");
     Ok(tokens)

@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(short, long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
     /// Write a model with random weights to a temporary file, and load that; bench --help has the names
-    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "hf_repo"])]
     generated: Option<Generated>,
     /// Write it to this new file instead, and keep it
     #[arg(long, value_name = "FILE", requires = "generated")]
@@ -157,6 +157,7 @@ fn all_cases(model: &ModelArgs, files: &Files) -> Result<(Vec<(Case, ModelArgs)>
             let mut model = model.clone();
             model.devices.device =
                 Some(Vec::from_iter(gpus[..count].iter().map(|gpu| gpu.info().index.to_string())).join(","));
+            model.main_gpu = None;
             model.tensor_split.get_or_insert(vec![1.0; count]);
             if model.vram_budget.len() == gpus.len() {
                 model.vram_budget.truncate(count);

@@ -5,7 +5,8 @@ use serde_json::{Value as Json, json};
 use vkinfer::{Inspection, Size};
 
 use crate::{
-    args::ModelName,
+    hints,
+    model_name::ModelName,
     terminal::{self, out, row},
 };
 
@@ -24,13 +25,13 @@ pub struct Args {
 
 pub fn main(args: Args) -> Result<()> {
     let Inspection { mut metadata, types, problem, .. } =
-        Inspection::read(args.model.source()?, args.model.pre_tokenizer.as_deref())?;
+        Inspection::read(args.model.header_source()?, args.model.pre_tokenizer.as_deref())?;
     for value in metadata.values_mut() {
         if let Some(entries) = value.as_array().map(Vec::len).filter(|&entries| entries > MAX_ENTRIES) {
             *value = json!({"entries": entries});
         }
     }
-    let problem = problem.map(|error| error.to_string());
+    let problem = problem.map(|error| hints::with_flags(&error));
     if args.json {
         return terminal::json(
             &json!({"can_run": problem.is_none(), "problem": problem, "types": types, "metadata": metadata}),

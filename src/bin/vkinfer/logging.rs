@@ -7,7 +7,7 @@ use tracing::{Event, Level, Subscriber, field::Field};
 use tracing_chrome::{ChromeLayerBuilder, FlushGuard};
 use tracing_subscriber::{Layer, filter::filter_fn, layer::Context, prelude::*};
 
-use crate::terminal;
+use crate::{hints, terminal};
 
 /// The timeline is complete once the guard is dropped.
 pub fn start(verbosity: u8, trace: Option<&Path>) -> Result<Option<FlushGuard>> {
@@ -26,7 +26,11 @@ struct Messages;
 impl<S: Subscriber> Layer<S> for Messages {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let prefix = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
-        event.record(&mut |_: &Field, message: &dyn fmt::Debug| terminal::note(format_args!("{prefix}{message:?}")));
+        event.record(&mut |_: &Field, message: &dyn fmt::Debug| {
+            let line = format!("{prefix}{message:?}");
+            // The command line's own messages have their flags.
+            terminal::note(if line.contains(" --") { line } else { hints::with_flags(&line) });
+        });
     }
 }
 

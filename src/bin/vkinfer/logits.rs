@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 
 use crate::args::{self, ModelArgs};
 
@@ -23,8 +23,6 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let is_model = args.out.extension().is_some_and(|it| it == "gguf" || it == "safetensors");
-    ensure!(!is_model, "--out {} would overwrite a model; name a .npy file", args.out.display());
     let (file, gpus, ()) = args.model.open(|_| Ok(()))?;
     let mut options = args.model.options(&gpus);
     options.warm_up = Some(args.tokens.len());

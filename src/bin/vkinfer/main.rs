@@ -7,28 +7,37 @@ mod chat;
 mod check;
 mod completions;
 mod devices;
+mod hints;
 mod input;
 mod inspect;
 mod kernels;
+mod kv_cache;
+mod llama_cpp;
 mod logging;
 mod logits;
+mod model_name;
+mod outputs;
 mod perplexity;
 mod plan;
+mod printer;
+mod prompt;
 mod reply;
 mod report;
+mod rope;
 mod run;
 mod runs;
 mod terminal;
 mod tokenize;
 mod tune;
 
-use std::{ffi::OsString, io, path::PathBuf, process::ExitCode};
+use std::{io, path::PathBuf, process::ExitCode};
 
-use clap::{ArgAction, Parser, Subcommand};
+use anyhow::Result;
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs language models on any mix of Vulkan GPUs.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, args_override_self = true, after_help = "llama-cli's flags work too, with or without a command.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -80,8 +89,30 @@ enum Command {
 struct WrongUsage(String);
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(arguments());
-    let outcome = logging::start(cli.verbose, cli.trace.as_deref()).and_then(|_trace| match cli.command {
+    match execute() {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads the output has had enough, as `head` does.
+        Err(error) if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let message = if error.is::<vkinfer::Error>() { hints::with_flags(&error) } else { error.to_string() };
+            terminal::note(format_args!("error: {message}"));
+            ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn execute() -> Result<()> {
+    let mut program = Cli::command().mut_subcommands(llama_cpp::document);
+    program.build();
+    let translated = llama_cpp::translate(&program, std::env::args_os())?;
+    let matches = program.get_matches_from(translated.arguments);
+    let cli = Cli::from_arg_matches(&matches)?;
+    translated.notes.iter().for_each(terminal::note);
+    matches.subcommand().map_or(Ok(()), |(_, flags)| outputs::check(flags))?;
+    let _trace = logging::start(cli.verbose, cli.trace.as_deref())?;
+    match cli.command {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
         Command::Inspect(args) => inspect::main(args),
@@ -97,28 +128,5 @@ fn main() -> ExitCode {
         Command::Report(args) => report::main(args),
         Command::Kernels(args) => kernels::main(args),
         Command::Completions(args) => completions::main(args),
-    });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        // Whoever reads the output has had enough, as `head` does.
-        Err(error) if error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            terminal::note(format_args!("error: {error}"));
-            ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
-        }
     }
-}
-
-/// The arguments, with llama.cpp's one-dash abbreviations spelt out, which clap cannot parse.
-fn arguments() -> Vec<OsString> {
-    const SHORT: [(&str, &str); 3] = [("-ngl", "--n-gpu-layers"), ("-ts", "--tensor-split"), ("-dev", "--device")];
-    let mut arguments = Vec::<OsString>::new();
-    for argument in std::env::args_os() {
-        let is_text = arguments.last().is_some_and(|flag| ["-p", "--prompt", "--system"].iter().any(|it| flag == it));
-        let long = SHORT.iter().find(|(short, _)| argument == *short && !is_text);
-        arguments.push(long.map_or(argument, |(_, long)| long.into()));
-    }
-    arguments
 }

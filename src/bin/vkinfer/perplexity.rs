@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let text = input::read_text(&args.file, &args.model.name)?;
+    let text = input::read_text("-f", &args.file, &args.model.name)?;
     let (file, gpus, (begin, tokens)) = args.model.open(|file| {
         let tokenizer = file.tokenizer()?;
         let begin = tokenizer.begin_token();

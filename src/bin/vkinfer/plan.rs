@@ -5,6 +5,7 @@ use vkinfer::Size;
 
 use crate::{
     args::{ModelArgs, cpu_notice},
+    hints,
     terminal::{self, out, row},
 };
 
@@ -18,7 +19,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (file, gpus, ()) = args.model.open(|_| Ok(()))?;
+    let (file, gpus, ()) = args.model.open_source(args.model.name.header_source()?, |_| Ok(()))?;
     let plan = file.plan(&args.model.options(&gpus))?;
     if args.json {
         return terminal::json(&plan);
@@ -27,7 +28,7 @@ pub fn main(args: Args) -> Result<()> {
     out!("{}, {} layers, {} of weights", info.architecture, info.layers, Size(info.weight_bytes))?;
     out!("context {} of {}, batch {}, load mode {}", plan.context, plan.trained_context, plan.batch, plan.mode)?;
     let exchanges = format!("{} exchange{}", plan.exchanges, if plan.exchanges == 1 { "" } else { "s" });
-    out!("split by {}, with {exchanges} a token: {}\n", plan.split_mode, plan.split_reason)?;
+    out!("split by {}, with {exchanges} a token: {}\n", plan.split_mode, hints::with_flags(&plan.split_reason))?;
     let rows = plan.devices.iter().map(|it| {
         let sizes = [
             it.weight_bytes,

@@ -1,55 +1,100 @@
-//! What `run` and `chat` share: the flags that shape a reply, and its way to standard output.
-
-use std::io::{self, IsTerminal, Write};
+//! The flags that shape a reply in `run` and `chat`.
 
 use anyhow::Result;
-use vkinfer::{GenerateOptions, Sampler, Sampling};
+use clap::builder::NonEmptyStringValueParser;
+use vkinfer::{ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session};
 
-use crate::{WrongUsage, terminal};
+use crate::{WrongUsage, hints, prompt::PromptArgs, terminal};
 
 #[derive(clap::Args)]
 pub struct ReplyArgs {
     /// The most tokens to generate; -1 goes on until the model stops
-    #[arg(short, long, value_name = "N", default_value_t = -1, allow_negative_numbers = true, help_heading = "Sampling")]
+    #[arg(short, long, visible_alias = "predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true, help_heading = "Sampling")]
     n_predict: i64,
-    /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature, help_heading = "Sampling")]
-    temp: f32,
-    /// Keep this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k, help_heading = "Sampling")]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities add up to this
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p, help_heading = "Sampling")]
-    top_p: f32,
-    /// Drop tokens less likely than this share of the likeliest
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p, help_heading = "Sampling")]
-    min_p: f32,
-    /// Make the run repeat [default: random]
-    #[arg(short, long, help_heading = "Sampling")]
-    seed: Option<u64>,
+    /// Higher is more varied; 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, visible_alias = "temperature", value_name = "T", help_heading = "Sampling")]
+    temp: Option<f32>,
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "N", value_parser = count_or_all, allow_negative_numbers = true, help_heading = "Sampling")]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens whose probabilities add up to this [default: the model's, or 0.95]
+    #[arg(long, value_name = "P", help_heading = "Sampling")]
+    top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest [default: the model's, or 0.05]
+    #[arg(long, value_name = "P", help_heading = "Sampling")]
+    min_p: Option<f32>,
+    /// Divide the logits of recent tokens by this [default: the model's, or 1]
+    #[arg(long, value_name = "N", help_heading = "Sampling")]
+    repeat_penalty: Option<f32>,
+    /// Take this from the logits of recent tokens [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Sampling")]
+    presence_penalty: Option<f32>,
+    /// The same, for each time that a token came [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Sampling")]
+    frequency_penalty: Option<f32>,
+    /// How many tokens are recent; -1 is all [default: the model's, or 64]
+    #[arg(long, value_name = "N", value_parser = count_or_all, allow_negative_numbers = true, help_heading = "Sampling")]
+    repeat_last_n: Option<usize>,
+    /// Make the run repeat; -1 is random
+    #[arg(short, long, default_value = "-1", value_parser = seed, allow_negative_numbers = true, help_heading = "Sampling")]
+    seed: Seed,
+    /// End the reply before this text; may be given several times
+    #[arg(short = 'r', long, visible_alias = "reverse-prompt", value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), allow_hyphen_values = true, help_heading = "Sampling")]
+    stop: Vec<String>,
+    /// Show control tokens
+    #[arg(long, help_heading = "Sampling")]
+    special: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Seed(Option<u64>);
+
+fn seed(text: &str) -> Result<Seed, std::num::ParseIntError> {
+    (text != "-1").then(|| text.parse()).transpose().map(Seed)
+}
+
+fn count_or_all(text: &str) -> Result<usize, std::num::ParseIntError> {
+    if text == "-1" { Ok(usize::MAX) } else { text.parse() }
 }
 
 impl ReplyArgs {
-    pub fn options(&self) -> Result<GenerateOptions> {
+    /// Refuses a value that is out of range, before any wait for the model.
+    pub fn check(&self) -> Result<()> {
+        Sampler::new(&self.sampling(Sampling::default())).map_err(|error| WrongUsage(hints::with_flags(&error)))?;
+        Ok(())
+    }
+
+    pub fn options(&self, recommended: Sampling, prompt: &PromptArgs) -> GenerateOptions {
         let mut options = GenerateOptions::default();
         options.max_tokens = self.n_predict.try_into().ok();
-        let sampling = &mut options.sampling;
-        (sampling.temperature, sampling.top_k, sampling.top_p) = (self.temp, self.top_k, self.top_p);
-        (sampling.min_p, sampling.seed) = (self.min_p, self.seed);
-        Sampler::new(sampling).map_err(|error| WrongUsage(error.to_string()))?;
-        Ok(options)
+        options.sampling = self.sampling(recommended);
+        options.stop = self.stop.iter().map(|text| prompt.unescaped(text)).collect();
+        options.control_tokens = if self.special { ControlTokens::Shown } else { ControlTokens::Reasoning };
+        options
+    }
+
+    fn sampling(&self, mut sampling: Sampling) -> Sampling {
+        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repeat_penalty = self.repeat_penalty.unwrap_or(sampling.repeat_penalty);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
+        sampling.penalty_window = self.repeat_last_n.unwrap_or(sampling.penalty_window);
+        sampling.seed = self.seed.0;
+        sampling
     }
 }
 
-/// Prints each piece as it comes, and then a newline. An answer starts a line, so it loses the space
-/// that some vocabularies put before every word. A continuation keeps it.
-pub fn print(pieces: impl Iterator<Item = vkinfer::Result<String>>, is_answer: bool) -> Result<()> {
-    let mut stdout = io::stdout();
-    for (index, piece) in pieces.enumerate() {
-        let piece = piece?;
-        let piece = piece.strip_prefix(' ').filter(|_| is_answer && index == 0).unwrap_or(&piece);
-        write!(stdout, "{}", if stdout.is_terminal() { terminal::escape(piece) } else { piece.to_owned() })?;
-        stdout.flush()?;
-    }
-    Ok(writeln!(stdout)?)
+/// Computes the prompt, with a bar if it is long.
+pub fn start<'a>(
+    session: &'a mut Session,
+    prompt: &[u32],
+    options: &GenerateOptions,
+) -> vkinfer::Result<Generation<'a>> {
+    // The bar goes when this function returns, also if the prompt was cancelled.
+    let (_bar, progress) = terminal::prompt_bar();
+    session.set_progress(Some(progress));
+    session.generate(prompt, options)
 }

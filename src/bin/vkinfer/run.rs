@@ -2,34 +2,29 @@
 
 use std::{
     io::{self, IsTerminal},
-    path::{Path, PathBuf},
+    path::Path,
     time::Instant,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use vkinfer::{Message, StopReason};
 
 use crate::{
     WrongUsage,
     args::{self, ModelArgs},
     input,
+    printer::Printer,
+    prompt::PromptArgs,
     reply::{self, ReplyArgs},
     terminal,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The question, or with --raw the text to continue [default: standard input]
-    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// Read the prompt from this file
-    #[arg(short, long, conflicts_with = "prompt")]
-    file: Option<PathBuf>,
-    /// Instructions that come before the question
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
-    system: Option<String>,
+    #[command(flatten)]
+    prompt: PromptArgs,
     /// Continue the text as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["system", "system_prompt_file"])]
     raw: bool,
     #[command(flatten)]
     model: ModelArgs,
@@ -39,39 +34,61 @@ pub struct Args {
 
 impl Args {
     fn text(&self) -> Result<String> {
-        let text = match (&self.prompt, &self.file) {
-            (Some(prompt), _) => return Ok(prompt.clone()),
-            (_, Some(file)) => input::read_text(file, &self.model.name)?,
-            _ if io::stdin().is_terminal() => String::new(),
-            _ => input::read_text(Path::new("-"), &self.model.name)?,
-        };
-        if text.is_empty() {
-            let problem = "there is no prompt; give some text with --prompt, -f FILE or a pipe, or use `vkinfer chat`";
-            return Err(WrongUsage(problem.into()).into());
+        if let Some(text) = self.prompt.text(&self.model.name)? {
+            return Ok(text);
         }
+        let is_piped = !io::stdin().is_terminal();
+        let text = if is_piped { input::read_text("-f", Path::new("-"), &self.model.name)? } else { String::new() };
+        let problem = "there is no prompt; give some text with --prompt, -f FILE or a pipe, or use `vkinfer chat`";
+        ensure!(!text.is_empty(), WrongUsage(problem.into()));
         Ok(text)
+    }
+
+    /// Returns whether it has warned. Scripts call `run -p` in `while read` loops, so the text stays unread.
+    fn warn_of_unread_text(&self) -> bool {
+        let is_read = !self.prompt.has_text() || self.prompt.names_stdin() || self.model.name.is_stdin();
+        let is_dropped = !is_read && input::stdin_has_text();
+        if is_dropped {
+            tracing::warn!("standard input is left unread; add -f - to make it part of the prompt");
+        }
+        is_dropped
     }
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (options, text) = (args.reply.options()?, args.text()?);
+    args.reply.check()?;
+    let system = args.prompt.system(&args.model.name)?;
+    let text = args.text()?;
     let (file, gpus, prompt) = args.model.open(|file| {
-        let messages = Vec::from_iter(args.system.iter().map(Message::system).chain([Message::user(&text)]));
         let tokenizer = file.tokenizer()?;
-        Ok(if args.raw { tokenizer.encode_prompt(&text) } else { tokenizer.encode_chat(&messages) }?)
+        let prompt = match args.raw {
+            true => tokenizer.encode_prompt(&text)?,
+            false => tokenizer
+                .encode_chat(&Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&text)])))?,
+        };
+        check_fits(prompt.len(), args.model.largest_context(file))?;
+        Ok(prompt)
     })?;
+    let options = args.reply.options(file.recommended_sampling(), &args.prompt);
     let mut loading = args.model.options(&gpus);
     loading.warm_up = Some(prompt.len());
-    let mut session = args::load(file, loading)?.session()?;
+    let model = args::load(file, loading)?;
+    let mut session = model.session()?;
+    check_fits(prompt.len(), session.context())?;
+    let has_warned = args.warn_of_unread_text();
 
     let start = Instant::now();
-    let mut generation = session.generate(&prompt, &options)?;
+    let mut generation = reply::start(&mut session, &prompt, &options)?;
     let prefill = start.elapsed();
-    reply::print(&mut generation, !args.raw)?;
+    Printer::after(&prompt, model.tokenizer()?).print(&mut generation, !args.raw)?;
     let decode = start.elapsed() - prefill;
 
     if generation.stop_reason() == Some(StopReason::ContextFull) {
         tracing::warn!("the context is full, so the text is cut short; raise --ctx-size");
+    }
+    // The other end of a pipe may have been slow to write.
+    if !has_warned {
+        args.warn_of_unread_text();
     }
     // The first token comes from the prompt's own step, and the one that ends the text takes one.
     let generated = generation.tokens().len();
@@ -82,5 +99,13 @@ pub fn main(args: Args) -> Result<()> {
         prompt.len() as f64 / prefill.as_secs_f64(),
         steps as f64 / decode.as_secs_f64().max(1e-9),
     ));
+    Ok(())
+}
+
+fn check_fits(tokens: usize, context: usize) -> Result<()> {
+    ensure!(
+        tokens <= context,
+        "the prompt is too long: {tokens} tokens do not fit a context of {context}; shorten it, or raise --ctx-size"
+    );
     Ok(())
 }

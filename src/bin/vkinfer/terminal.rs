@@ -97,3 +97,23 @@ pub fn progress_bar(action: &'static str) -> OnProgress {
         ControlFlow::Continue(())
     })
 }
+
+/// A bar for a prompt that is long enough to wait for. It lasts no longer than the first value.
+pub fn prompt_bar() -> (ProgressBar, OnProgress) {
+    const FEWEST_TOKENS: usize = 256;
+    let style = ProgressStyle::with_template("reading the prompt {wide_bar} {pos}/{len} tokens");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);
+    let weak = bar.downgrade();
+    let progress = OnProgress::new(move |Progress { done, total, .. }| {
+        if let Some(bar) = weak.upgrade().filter(|_| total >= FEWEST_TOKENS) {
+            if done == 0 {
+                bar.set_draw_target(ProgressDrawTarget::stderr());
+                bar.set_length(total as u64);
+            }
+            bar.set_position(done as u64);
+        }
+        ControlFlow::Continue(())
+    });
+    (bar, progress)
+}

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use vkinfer::Tokenizer;
 
-use crate::{args::ModelName, input, terminal::out};
+use crate::{input, model_name::ModelName, terminal::out};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,6 +13,6 @@ pub struct Args {
 
 pub fn main(Args { model }: Args) -> Result<()> {
     input::claim_stdin(&model, "the text", "give the model as a file")?;
-    let tokenizer = Tokenizer::open_with(model.source()?, model.pre_tokenizer.as_deref())?;
+    let tokenizer = Tokenizer::open_with(model.header_source()?, model.pre_tokenizer.as_deref())?;
     Ok(out!("{}", serde_json::to_string(&tokenizer.encode_with_controls(&input::read_stdin()?)?)?)?)
 }

@@ -10,7 +10,9 @@ use vkinfer::{
 };
 
 use crate::{
-    args::{CacheName, DeviceArgs, ModelName},
+    args::DeviceArgs,
+    kv_cache::CacheArgs,
+    model_name::ModelName,
     terminal::{self, out},
 };
 
@@ -19,9 +21,8 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     model: ModelName,
-    /// How keys and values will be stored
-    #[arg(long, value_name = "TYPE", default_value = "f16")]
-    cache_type: CacheName,
+    #[command(flatten)]
+    cache: CacheArgs,
     #[command(flatten)]
     devices: DeviceArgs,
 }
@@ -32,7 +33,7 @@ pub fn main(args: Args) -> Result<()> {
     for gpu in &gpus {
         out!("{}", terminal::escape(&gpu.capabilities().name))?;
         let mut printed = Ok(());
-        gpu.tune(&file, args.cache_type.into(), |trial| {
+        gpu.tune(&file, args.cache.cache_type(), |trial| {
             if printed.is_ok() {
                 printed = out!("  {}", summary(&trial));
             }
@@ -46,7 +47,7 @@ pub fn main(args: Args) -> Result<()> {
     if gpus.len() > 1 {
         let mut options = LoadOptions::default();
         options.devices = Devices::Open(gpus.into_iter().map(|gpu| gpu as _).collect());
-        (options.cache_type, options.context) = (args.cache_type.into(), Some(256));
+        (options.cache_type, options.context) = (args.cache.cache_type(), Some(256));
         match vkinfer::tune_split(|| Source::path(&path), &options) {
             Ok(it) => out!("decode: {:.2} tokens/s split by layer, {:.2} by tensor", it.layer_tps, it.tensor_tps)?,
             Err(error @ Error::DoesNotFit { .. }) => tracing::warn!("the splits were not compared, since {error}"),

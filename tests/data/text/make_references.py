@@ -21,6 +21,7 @@ CONTROLS, ADDED = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"], ["<think
 MARKERS = CONTROLS + ADDED
 TEXTS = ["", "a", " jumps", "<s>a</s> b<|end|>\n c<think>  d", "".join(PIECES), *varied(8, seed=2)]
 PRE_TOKENIZERS = ["llama-bpe", "dbrx", "qwen2", "gpt-2", "olmo", "smollm", "refact", "tekken", "gpt-4o", "default"]
+PRE_TOKENIZERS += ["deepseek-coder", "deepseek-llm"]
 SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )

@@ -16,7 +16,7 @@ use vkinfer::{
         cpu::CpuBackend,
         vulkan::{self, Validation, VulkanBackend, VulkanOptions},
     },
-    graph::Graph,
+    graph::{Graph, Op},
 };
 
 /// Fails the test when it is dropped, if the validation layer has said anything.
@@ -101,6 +101,8 @@ pub struct Altered {
     pub host_allocated: AtomicUsize,
     pub copied: AtomicUsize,
     pub compiled: AtomicUsize,
+    /// The tokens and the matrix products of each program.
+    pub programs: Mutex<Vec<(usize, usize)>>,
     /// Addresses.
     pub imported: Mutex<Vec<Range<usize>>>,
 }
@@ -126,6 +128,7 @@ impl Altered {
             host_allocated,
             copied,
             compiled,
+            programs: Mutex::default(),
             imported,
         };
         alter(&mut it);
@@ -247,6 +250,8 @@ impl Backend for Altered {
         assert!(bindings.weights.values().flatten().all(|shard| shard.buffer.len() <= self.capabilities.max_binding));
         self.call()?;
         self.compiled.fetch_add(1, Relaxed);
+        let products = graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. })).count();
+        self.programs.lock().unwrap().push((bindings.tokens, products));
         let (submitted, listener) = (self.submitted.clone(), self.on_submit.clone());
         let count = move || listener.iter().for_each(|listener| listener(submitted.fetch_add(1, Relaxed) + 1));
         Ok(Box::new(Overheard(self.inner.compile(graph, bindings)?, Box::new(count))))

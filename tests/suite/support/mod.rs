@@ -1,6 +1,8 @@
 pub mod devices;
 pub mod families;
 pub mod gguf;
+pub mod hub;
+pub mod scripted;
 pub mod simulated;
 pub mod tiny;
 

@@ -9,7 +9,7 @@ use super::gguf::{Gguf, Tensor, Value, random_weights, type_id};
 
 pub const VOCABULARY: usize = 301;
 pub const LAYERS: usize = 3;
-const WIDTH: usize = 256;
+pub const WIDTH: usize = 256;
 const HIDDEN: usize = 512;
 const HEADS: usize = 8;
 const KEY_HEADS: usize = 2;
@@ -159,6 +159,11 @@ impl Tiny {
     }
 
     pub fn logits(&self, tokens: &[u32]) -> Vec<f32> {
+        self.logits_with_cache(tokens, |_| {})
+    }
+
+    /// `round` is applied to each position's keys, and to its values.
+    pub fn logits_with_cache(&self, tokens: &[u32], round: impl Fn(&mut [f64])) -> Vec<f32> {
         let decoded = self.matrices.iter().map(|it| {
             let mut weights = vec![0.0; it.rows * it.columns];
             it.dtype.decode(&it.bytes, &mut weights);
@@ -187,7 +192,11 @@ impl Tiny {
             for (layer, cache) in caches.iter_mut().enumerate() {
                 let name = |name| format!("blk.{layer}.{name}");
                 let h = norm(&name("attn_norm"), &x);
-                cache.push((rope(times(&name("attn_k"), &h)), times(&name("attn_v"), &h)));
+                let mut keys = rope(times(&name("attn_k"), &h));
+                let mut values = times(&name("attn_v"), &h);
+                round(&mut keys);
+                round(&mut values);
+                cache.push((keys, values));
                 let mut attended = Vec::new();
                 for (head, query) in rope(times(&name("attn_q"), &h)).chunks(HEAD).enumerate() {
                     let at = head * KEY_HEADS / HEADS * HEAD;

@@ -29,7 +29,7 @@ pub(super) fn attend(
     let rows = cache.rows(row_bytes);
     let keys = store(&cache.keys, cache_type, width, rows, position, k)?;
     let values = store(&cache.values, cache_type, width, rows, position, v)?;
-    let scales_at = (cache_type == CacheType::Q8_0).then_some(width);
+    let scales_at = width * cache_type.bits() / 8;
 
     // Heads that share keys go together, as long as that leaves enough shares.
     let enough = |together: usize| q.len() / heads.size / together >= 2 * cx.team.threads;
@@ -41,7 +41,7 @@ pub(super) fn attend(
     cx.team.each(shares.len().min(worth), shares.rev(), |(share, (queries, out))| {
         let (token, head) = (share * together / heads.queries, share * together % heads.queries / group);
         let columns = head * heads.size..(head + 1) * heads.size;
-        let head = Head { keys: &keys, values: &values, rows, row_bytes, scales_at, columns };
+        let head = Head { keys: &keys, values: &values, rows, row_bytes, cache_type, scales_at, columns };
         Attend { head, positions: seen(position + token), scale: heads.scale, queries, out }.run(cx.isa);
     });
     Ok(())

@@ -9,7 +9,10 @@ use super::{
     gate::exp,
     simd::{Isa, Kernel, Simd},
 };
-use crate::quant::{long_at, word_at};
+use crate::{
+    backend::CacheType,
+    quant::{long_at, word_at},
+};
 
 /// The most query heads in one call.
 pub(crate) const MAX_QUERIES: usize = 8;
@@ -22,8 +25,9 @@ pub(crate) struct Head<'a> {
     /// A position's row is its remainder by this.
     pub rows: usize,
     pub row_bytes: usize,
-    /// Where a row's scales start, if it holds bytes and not halves.
-    pub scales_at: Option<usize>,
+    pub cache_type: CacheType,
+    /// Where a row's scales start, if it has any.
+    pub scales_at: usize,
     pub columns: Range<usize>,
 }
 
@@ -37,13 +41,17 @@ pub(crate) struct Attend<'a> {
 
 impl Attend<'_> {
     pub fn run(self, isa: Isa) {
-        if self.head.scales_at.is_some() { isa.run(Typed::<true>(self)) } else { isa.run(Typed::<false>(self)) }
+        match self.head.cache_type {
+            CacheType::F16 => isa.run(Typed::<16>(self)),
+            CacheType::Q8_0 => isa.run(Typed::<8>(self)),
+            CacheType::Q4_0 => isa.run(Typed::<4>(self)),
+        }
     }
 }
 
-struct Typed<'a, const BYTES: bool>(Attend<'a>);
+struct Typed<'a, const BITS: usize>(Attend<'a>);
 
-impl<const BYTES: bool> Kernel for Typed<'_, BYTES> {
+impl<const BITS: usize> Kernel for Typed<'_, BITS> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let Attend { head, positions, scale, queries, out } = self.0;
@@ -55,7 +63,7 @@ impl<const BYTES: bool> Kernel for Typed<'_, BYTES> {
             let starts = head.starts(first, count);
             let fours = &starts.as_chunks::<4>().0[..count.div_ceil(4)];
             for &start in &starts[..count] {
-                for at in head.bytes::<BYTES>().step_by(64) {
+                for at in head.bytes::<BITS>().step_by(64) {
                     s.prefetch(head.values, start + at);
                     s.prefetch(head.keys, start + at + TILE * head.row_bytes);
                 }
@@ -63,11 +71,11 @@ impl<const BYTES: bool> Kernel for Typed<'_, BYTES> {
             for ((query, out), softmax) in queries.chunks(size).zip(out.chunks_mut(size)).zip(&mut softmaxes) {
                 let mut scores = [0.0; TILE];
                 for (&starts, scores) in fours.iter().zip(scores.as_chunks_mut().0) {
-                    *scores = head.four::<BYTES>(head.keys, starts).dots(s, query).map(|dot| dot * scale);
+                    *scores = head.four::<BITS>(head.keys, starts).dots(s, query).map(|dot| dot * scale);
                 }
                 softmax.advance(&mut scores, count, out);
                 for (&starts, &weights) in fours.iter().zip(scores.as_chunks().0) {
-                    head.four::<BYTES>(head.values, starts).add_weighted(s, weights, out);
+                    head.four::<BITS>(head.values, starts).add_weighted(s, weights, out);
                 }
             }
         }
@@ -115,18 +123,19 @@ impl Head<'_> {
 
     /// Within a row.
     #[inline(always)]
-    fn bytes<const BYTES: bool>(&self) -> Range<usize> {
-        if BYTES { self.columns.clone() } else { 2 * self.columns.start..2 * self.columns.end }
+    fn bytes<const BITS: usize>(&self) -> Range<usize> {
+        self.columns.start * BITS / 8..self.columns.end * BITS / 8
     }
 
     #[inline(always)]
-    fn four<'a, const BYTES: bool>(&self, cache: &'a [u8], starts: [usize; 4]) -> FourRows<'a, BYTES> {
-        let (bytes, scales_at) = (self.bytes::<BYTES>(), self.scales_at.map_or(0, |at| at + self.columns.start / 8));
+    fn four<'a, const BITS: usize>(&self, cache: &'a [u8], starts: [usize; 4]) -> FourRows<'a, BITS> {
+        let bytes = self.bytes::<BITS>();
+        let scales_at = self.scales_at + self.columns.start / 8;
         let mut rows = FourRows { numbers: [&[]; 4], scales: [&[]; 4] };
         unrolled!(i in [0, 1, 2, 3] {
             rows.numbers[i] = &cache[starts[i] + bytes.start..][..bytes.len()];
-            if BYTES {
-                rows.scales[i] = &cache[starts[i] + scales_at..][..bytes.len() / 8];
+            if BITS < 16 {
+                rows.scales[i] = &cache[starts[i] + scales_at..][..self.columns.len() / 8];
             }
         });
         rows
@@ -134,18 +143,23 @@ impl Head<'_> {
 }
 
 /// A head's keys, or values, at four positions.
-struct FourRows<'a, const BYTES: bool> {
+struct FourRows<'a, const BITS: usize> {
     numbers: [&'a [u8]; 4],
     scales: [&'a [u8]; 4],
 }
 
-impl<const BYTES: bool> FourRows<'_, BYTES> {
+impl<const BITS: usize> FourRows<'_, BITS> {
     #[inline(always)]
     fn eight<S: Simd>(&self, s: S, row: usize, eight: usize) -> S::Floats {
-        if !BYTES {
+        if BITS == 16 {
             return s.widen_halves(&self.numbers[row].as_chunks::<16>().0[eight]);
         }
         let scale = f32::from_bits(word_at(&self.scales[row].as_chunks::<4>().0[eight / 4], 0));
+        if BITS == 4 {
+            // A nibble in the high half of a byte is a signed number, sixteen times too large.
+            let word = u64::from(word_at(&self.numbers[row].as_chunks::<4>().0[eight], 0));
+            return s.mul(s.widen_bytes((word << 4 & 0xf0f0_f0f0) | (word & 0xf0f0_f0f0) << 32), s.splat(scale / 16.0));
+        }
         s.mul(s.widen_bytes(long_at(&self.numbers[row].as_chunks::<8>().0[eight], 0)), s.splat(scale))
     }
 

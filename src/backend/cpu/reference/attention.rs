@@ -74,5 +74,13 @@ fn decode(cache_type: CacheType, stored: &[u8], row: &mut [f32]) {
                 }
             }
         }
+        CacheType::Q4_0 => {
+            let (quants, scales) = stored.split_at(row.len() / 2);
+            for (column, number) in row.iter_mut().enumerate() {
+                let byte = quants[column / 8 * 4 + column % 4] as i8;
+                let quant = if column % 8 < 4 { byte << 4 >> 4 } else { byte >> 4 };
+                *number = f32::from(quant) * f32::from_le_bytes(scales.as_chunks().0[column / 32]);
+            }
+        }
     }
 }

@@ -42,7 +42,7 @@ impl Lowering<'_> {
     fn caching(&self, kernel: Kernel, heads: Heads, cache: usize) -> Kernel {
         kernel
             .with(Constant::Columns, heads.cache_width())
-            .with(Constant::ByteCache, self.bindings.cache_type == CacheType::Q8_0)
+            .with(Constant::CacheBits, self.bindings.cache_type.bits())
             .with(Constant::Ring, self.ring(heads, cache))
     }
 
@@ -86,7 +86,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn store(&mut self, k: Value, v: Value, heads: Heads, cache: usize) -> Result<()> {
-        let span = if self.bindings.cache_type == CacheType::Q8_0 { 32 } else { 2 };
+        let span = if self.bindings.cache_type == CacheType::F16 { 2 } else { 32 };
         let (kernel, groups) = self.per_item("store_cache", self.tokens * heads.cache_width() / span);
         let Cache { keys, values } = self.cache(heads, cache)?;
         let inputs = vec![self.value(k)?, self.value(v)?, self.step()?];

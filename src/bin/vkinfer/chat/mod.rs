@@ -1,0 +1,191 @@
+//! `vkinfer chat`
+
+mod lines;
+
+use std::{
+    iter, process,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use anyhow::{Result, bail, ensure};
+use vkinfer::{Error, GenerateOptions, Message, Session, StopReason, Tokenizer};
+
+use self::lines::Lines;
+use crate::{
+    WrongUsage,
+    args::{self, ModelArgs},
+    input,
+    printer::Printer,
+    prompt::PromptArgs,
+    reply::{self, ReplyArgs},
+    terminal,
+};
+
+/// Set while a reply may go on. Ctrl-C clears it, or else ends the program.
+static REPLYING: AtomicBool = AtomicBool::new(false);
+
+/// What shells report for a program that Ctrl-C ended.
+const INTERRUPTED: i32 = 130;
+
+const HELP: &str = "\
+/undo          forgets the last question and its reply
+/clear         starts afresh
+/quit, /exit   ends the chat, as Ctrl-D does
+//word         sends /word to the model
+Ctrl-C         stops a reply
+Alt-Enter      starts a new line, as \\ at the end of a line does";
+
+#[derive(clap::Args)]
+#[command(mut_arg("prompt", |flag| flag.help("The first message")))]
+#[command(mut_arg("file", |flag| flag.help("Read the first message from this file; with -p, what follows that text")))]
+pub struct Args {
+    #[command(flatten)]
+    prompt: PromptArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    reply: ReplyArgs,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    args.reply.check()?;
+    input::claim_stdin(&args.model.name, "the conversation", "give the model as a file")?;
+    ensure!(!args.prompt.names_stdin(), WrongUsage("standard input carries the conversation; name a file".into()));
+    let system = args.prompt.system(&args.model.name)?.map(Message::system);
+    let first = args.prompt.text(&args.model.name)?;
+    // A template that cannot work should say so before the wait for the weights.
+    let trial = Vec::from_iter(system.iter().cloned().chain([Message::user("Hello")]));
+    let (file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.encode_chat(&trial)?))?;
+    let options = args.reply.options(file.recommended_sampling(), &args.prompt);
+    let model = args::load(file, args.model.options(&gpus))?;
+    let session = model.session()?;
+
+    // The line editor installs a handler of its own for Ctrl-C, so ours must come after it.
+    let lines = Lines::open()?;
+    let canceller = session.canceller();
+    ctrlc::set_handler(move || {
+        if !REPLYING.swap(false, Relaxed) {
+            process::exit(INTERRUPTED);
+        }
+        canceller.cancel();
+    })?;
+    if lines.is_typed() {
+        terminal::note("Ctrl-C stops a reply, Ctrl-D ends the chat, and /help says more.");
+    }
+    let mut chat = Chat { tokenizer: model.tokenizer()?, session, options, lines, system, turns: Vec::new() };
+    first.map_or(Ok(()), |question| chat.answer(question))?;
+    chat.converse()
+}
+
+/// Whether a line starts with `/word`. A path, such as `/etc/hosts`, is no command.
+fn is_command(line: &str) -> bool {
+    let word = line.split_whitespace().next().and_then(|first| first.strip_prefix('/')).unwrap_or_default();
+    !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "_-?".contains(letter))
+}
+
+struct Chat<'a> {
+    tokenizer: &'a Tokenizer,
+    session: Session,
+    options: GenerateOptions,
+    lines: Lines,
+    system: Option<Message>,
+    /// Each question with its reply.
+    turns: Vec<[Message; 2]>,
+}
+
+impl Chat<'_> {
+    fn converse(&mut self) -> Result<()> {
+        while let Some(line) = self.lines.next()? {
+            match line.trim() {
+                "" => {}
+                "/exit" | "/quit" => break,
+                "/help" | "/?" => terminal::note(HELP),
+                "/clear" => self.turns.clear(),
+                "/undo" => terminal::note(match self.turns.pop() {
+                    Some(_) => "the last question and its reply are forgotten",
+                    None => "there is nothing to undo",
+                }),
+                text if is_command(text) => terminal::note(format_args!(
+                    "{text} is no command, and was not sent; see /help, or send it as /{text}"
+                )),
+                text if text.strip_prefix('/').is_some_and(is_command) => self.answer(text[1..].to_owned())?,
+                _ => self.answer(line)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// A question that gets no reply is not remembered.
+    fn answer(&mut self, question: String) -> Result<()> {
+        let question = Message::user(question);
+        let prompt = match self.make_room(&question) {
+            Ok(prompt) => prompt,
+            // Whoever types can try again, and would lose the conversation otherwise.
+            Err(error) if self.lines.is_typed() => {
+                terminal::note(error);
+                return Ok(());
+            }
+            Err(error) => return Err(error),
+        };
+        let reused = iter::zip(self.session.tokens(), &prompt).take_while(|(held, wanted)| held == wanted).count();
+        tracing::info!("prompt: {} tokens, {reused} of them already in the cache", prompt.len());
+
+        REPLYING.store(true, Relaxed);
+        let reply = self.reply(&prompt);
+        REPLYING.store(false, Relaxed);
+        self.turns.extend(reply?.map(|reply| [question, Message::assistant(reply)]));
+        Ok(())
+    }
+
+    /// The conversation without its oldest turns, and then the question.
+    fn prompt(&self, dropped: usize, question: &Message) -> Result<Vec<u32>> {
+        let messages = self.system.iter().chain(self.turns[dropped..].as_flattened()).chain([question]);
+        Ok(self.tokenizer.encode_chat(&Vec::from_iter(messages.cloned()))?)
+    }
+
+    /// The prompt for a question. If that does not fit, the user may drop the oldest turns.
+    fn make_room(&mut self, question: &Message) -> Result<Vec<u32>> {
+        let whole = self.prompt(0, question)?;
+        let context = self.session.context();
+        if whole.len() <= context {
+            return Ok(whole);
+        }
+        // What is kept must be computed again, so a quarter is freed: for the reply, and for some turns to come.
+        let mut dropped = 0;
+        let mut shorter = whole.clone();
+        while shorter.len() > context - context / 4 && dropped < self.turns.len() {
+            dropped += 1;
+            shorter = self.prompt(dropped, question)?;
+        }
+        let offer = format!("The context is full. Drop the oldest {dropped} of {} turns?", self.turns.len());
+        if shorter.len() <= context && self.lines.confirm(&offer) {
+            self.turns.drain(..dropped);
+            return Ok(shorter);
+        }
+        bail!(
+            "the context is full: this message would take the conversation to {} tokens of {context}; \
+             shorten it, start afresh with /clear, or raise --ctx-size",
+            whole.len()
+        )
+    }
+
+    /// Prints the reply, and returns as much of it as came before any Ctrl-C.
+    fn reply(&mut self, prompt: &[u32]) -> Result<Option<String>> {
+        let mut generation = match reply::start(&mut self.session, prompt, &self.options) {
+            Err(Error::Cancelled) => return Ok(None),
+            generation => generation?,
+        };
+        let pieces = iter::from_fn(|| if REPLYING.load(Relaxed) { generation.next() } else { None });
+        let pieces = pieces.take_while(|piece| !matches!(piece, Err(Error::Cancelled)));
+        Printer::after(prompt, self.tokenizer).print(pieces, true)?;
+        if generation.stop_reason() == Some(StopReason::ContextFull) {
+            tracing::warn!("the context is full, so the reply is cut short; raise --ctx-size for longer ones");
+        }
+        if generation.tokens().is_empty() && !REPLYING.load(Relaxed) {
+            return Ok(None);
+        }
+        let mut reply = self.tokenizer.decode(generation.tokens());
+        reply.truncate(self.options.stop.iter().filter_map(|stop| reply.find(stop)).min().unwrap_or(reply.len()));
+        Ok(Some(reply))
+    }
+}

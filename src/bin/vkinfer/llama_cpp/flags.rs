@@ -1,0 +1,121 @@
+//! The flags of llama-cli and llama-server that vkinfer spells otherwise, does not need, or lacks.
+
+/// llama.cpp's spelling, and ours. clap would read most of them as a row of one-letter flags.
+pub const SPELLINGS: &[(&str, &str)] = &[
+    ("-hf", "--hf-repo"),
+    ("-hfr", "--hf-repo"),
+    ("-hff", "--hf-file"),
+    ("-hft", "--hf-token"),
+    ("-ngl", "--n-gpu-layers"),
+    ("-ts", "--tensor-split"),
+    ("-dev", "--device"),
+    ("-sm", "--split-mode"),
+    ("-mg", "--main-gpu"),
+    ("-ub", "--ubatch-size"),
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
+    ("-cmoe", "--cpu-moe"),
+    ("-ncmoe", "--n-cpu-moe"),
+    ("-ot", "--override-tensor"),
+    ("-lm", "--load-mode"),
+    ("-sys", "--system"),
+    ("-sysf", "--system-prompt-file"),
+    ("-sp", "--special"),
+    ("-no-cnv", "--raw"),
+    ("--no-conversation", "--raw"),
+    ("--log-verbose", "--verbose"),
+];
+
+/// Flags that change nothing here, and why. A name that ends in `=` takes a value, and one that ends in `?`
+/// may have `on`, `off` or `auto` after it.
+pub const NOT_NEEDED: &[(&str, &str)] = &[
+    ("-fa? --flash-attn?", "attention is always flash attention"),
+    ("--jinja --no-jinja", "the model's own chat template is always used"),
+    ("--mlock", "weights in RAM are pinned where that helps; see --pin"),
+    ("--mmap -dio --direct-io -ndio --no-direct-io", "the fastest way to read is chosen; see --load-mode"),
+    ("-fit? --fit?", "a model is always fitted to the free memory"),
+    ("-tb= --threads-batch=", "prompts use the threads of --threads"),
+    ("--numa= --prio= --poll= --cpu-strict= -C= --cpu-mask= -Cr= --cpu-range=", "threads are left to the system"),
+    ("--warmup --no-warmup", "kernels are compiled during the load"),
+    ("-cnv --conversation -i --interactive -if --interactive-first", "`vkinfer chat` is a conversation"),
+    ("-st --single-turn", "`vkinfer run` answers once"),
+    ("-mli --multiline-input", "in a chat, Alt-Enter or a last \\ starts a new line"),
+    ("--no-escape", "a backslash is a backslash without --escape"),
+    ("--keep= --context-shift --no-context-shift", "a full context ends a reply, and a chat offers to drop old turns"),
+    ("--swa-full -kvu --kv-unified -kvo --kv-offload -dt= --defrag-thold=", "the KV cache is laid out by vkinfer"),
+    ("--cache-prompt --cache-reuse= -cram= --cache-ram=", "a chat always reuses what it has computed"),
+    ("-cb --cont-batching -nocb --no-cont-batching", "there is one sequence"),
+    ("--op-offload --no-op-offload --no-host --repack -nr --no-repack", "see --host-compute for weights in RAM"),
+    ("--no-mmproj --no-mmproj-auto --no-mmproj-offload", "only text is run"),
+    ("--reasoning-format=", "reasoning stays between its markers, and is dim at a terminal"),
+    (
+        "--no-display-prompt --simple-io -co? --color? --perf --no-perf --show-timings --no-show-timings",
+        "standard output has the reply alone",
+    ),
+    (
+        "--log-disable --log-colors? --log-prefix --log-timestamps -lv= --verbosity= --log-verbosity= --verbose-prompt",
+        "notes go to standard error, and -v gives more",
+    ),
+];
+
+/// Flags that ask for something that vkinfer lacks, and what to do instead. After a `=` stand the values at
+/// which a flag asks for nothing, and is accepted.
+pub const REFUSED: &[(&str, &str)] = &[
+    (
+        "--host --port -a --alias --api-key --api-key-file --api-prefix -to --timeout --threads-http --metrics --props \
+         --slots --no-slots --slot-save-path --path --webui --no-webui --ui --no-ui --models-dir --models-preset \
+         --models-max --ssl-key-file --ssl-cert-file -np=1,-1 --parallel=1,-1",
+        "there is no server; use `vkinfer chat`, `vkinfer run` or the library",
+    ),
+    (
+        "--embedding --embeddings --pooling --rerank --reranking",
+        "only text is generated; `vkinfer logits` writes logits",
+    ),
+    ("-mm --mmproj --image --audio --video", "only text is run; leave it out"),
+    ("--lora --lora-scaled --control-vector --control-vector-scaled", "merge it into the model's weights first"),
+    (
+        "-md --model-draft -hfd -hfrd --hf-repo-draft -ngld --gpu-layers-draft -devd --device-draft -ctkd -ctvd -td \
+         -otd -cmoed -ncmoed --draft --draft-max --draft-min --draft-p-min --spec-type=none --spec-default \
+         --spec-draft-model --spec-draft-n-max --spec-draft-n-min",
+        "there is no speculative decoding; leave it out",
+    ),
+    (
+        "--samplers --sampler-seq --sampling-seq --mirostat=0 --mirostat-lr --mirostat-ent --typical=1 --typical-p=1 \
+         --top-nsigma=-1 --top-n-sigma=-1 --xtc-probability=0 --xtc-threshold --dynatemp-range=0 --dynatemp-exp \
+         -l --logit-bias -bs --backend-sampling",
+        "sample with --top-k, --top-p, --min-p and --temp",
+    ),
+    (
+        "--dry-multiplier=0 --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker",
+        "use --repeat-penalty or --presence-penalty against repetition",
+    ),
+    ("--ignore-eos", "a reply ends where the model ends it; `vkinfer bench` times a fixed number of tokens"),
+    (
+        "--grammar --grammar-file -j --json-schema -jf --json-schema-file",
+        "replies cannot be constrained; ask in the prompt",
+    ),
+    (
+        "--chat-template --chat-template-file --chat-template-kwargs --in-prefix --in-suffix --in-prefix-bos \
+         -rea=auto --reasoning=auto --reasoning-budget=-1 --reasoning-effort",
+        "the model's own template is used as it is; write any other out for `run --raw`",
+    ),
+    (
+        "--prompt-cache --prompt-cache-all --prompt-cache-ro",
+        "the KV cache is not saved; `vkinfer chat` keeps it between turns",
+    ),
+    ("-nkvo --no-kv-offload", "the KV cache stays on the GPUs; shrink it with --ctx-size or --cache-type"),
+    ("-fitt --fit-target -fitc --fit-ctx", "use --vram-budget and --ctx-size"),
+    ("--moe-cache-mib", "use --expert-cache, as in --expert-cache 2G"),
+    ("-ncffn --n-cpu-ffn", "use --n-gpu-layers or --n-cpu-moe"),
+    (
+        "--yarn-ext-factor=-1,1 -gan=1 --grp-attn-n=1 -gaw --grp-attn-w",
+        "stretch the context with --rope-scaling and --rope-scale",
+    ),
+    ("--override-kv", "only --pre-tokenizer and the RoPE flags replace a model's settings"),
+    ("--check-tensors", "logits are always checked to be finite; `vkinfer inspect` checks the header"),
+    ("-bf --binary-file", "a prompt is text; use -f"),
+    ("-mu --model-url -dr --docker-repo", "download the file, and give it to -m"),
+    ("--rpc", "only this machine's devices are used; see --device"),
+    ("--list-devices", "use `vkinfer devices`"),
+    ("--log-file", "notes go to standard error; redirect that"),
+];

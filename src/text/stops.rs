@@ -1,0 +1,59 @@
+//! Ends a stream of text before a stop string, which may be spread over several pieces.
+
+#[derive(Debug)]
+pub(crate) struct StopStrings {
+    stops: Vec<String>,
+    /// What may turn out to be the start of a stop string.
+    held: String,
+    found: bool,
+}
+
+impl StopStrings {
+    pub fn new(stops: &[String]) -> Self {
+        Self { stops: stops.to_vec(), held: String::new(), found: false }
+    }
+
+    pub fn is_found(&self) -> bool {
+        self.found
+    }
+
+    /// The text that is now certain to come before any stop string.
+    pub fn push(&mut self, piece: &str) -> String {
+        if self.found {
+            return String::new();
+        }
+        self.held.push_str(piece);
+        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
+            self.found = true;
+            self.held.truncate(start);
+            return self.finish();
+        }
+        let may_begin_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[start..]));
+        let certain = self.held.char_indices().map(|(start, _)| start).find(may_begin_stop).unwrap_or(self.held.len());
+        self.held.drain(..certain).collect()
+    }
+
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_cutting_gives_the_text_before_the_stop(pieces in vec("[aé]{0,3}", 0..8), stop in "[aé]{1,4}") {
+            let mut stream = StopStrings::new(std::slice::from_ref(&stop));
+            let text = String::from_iter(pieces.iter().map(|piece| stream.push(piece))) + &stream.finish();
+            let whole = pieces.concat();
+            prop_assert_eq!(Some(&*text), whole.split(&stop).next());
+            prop_assert_eq!(stream.is_found(), whole.contains(&stop));
+        }
+    }
+}
