@@ -107,6 +107,13 @@ fn settings_and_tensors_without_effect_are_no_reason_to_refuse() {
 }
 
 #[test]
+fn the_text_model_of_a_mistral3_folder_is_mistral() {
+    let family = Family::named("mistral");
+    family.configure(&json!({"model_type": "mistral3", "text_config": family.configs[1], "vision_config": {}}));
+    family.check(&family.load(&on_cpu()));
+}
+
+#[test]
 fn a_gguf_may_fuse_queries_keys_and_values() {
     let (tiny, tokens) = (Tiny::usual(), tokens(5));
     let mut gguf = tiny.gguf();

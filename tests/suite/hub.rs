@@ -184,6 +184,19 @@ fn a_cache_that_cannot_be_written_outlives_a_new_commit() {
 }
 
 #[test]
+fn a_cache_that_cannot_be_written_may_lack_a_side_file_but_not_be_damaged() {
+    let hub = serve(&["config.json", "generation_config.json", "model.safetensors"]);
+    let folder = hub.client().fetch("org/repo").unwrap();
+    let locks = hub.home.path().join("hub/.locks");
+    fs::remove_dir_all(&locks).unwrap();
+    fs::write(&locks, "").unwrap();
+    fs::remove_file(folder.join("generation_config.json")).unwrap();
+    assert_eq!(hub.client().fetch("org/repo").unwrap(), folder);
+    fs::write(folder.join("model.safetensors"), PAGE).unwrap();
+    assert_mentions(hub.client().fetch("org/repo").unwrap_err(), &[".locks"]);
+}
+
+#[test]
 fn an_expired_token_does_not_block_a_public_model() {
     let hub = serve(&[MODEL]);
     hub.tamper(|request, response| {

@@ -7,7 +7,12 @@ mod digest;
 mod download;
 mod preview;
 
-use std::{env, fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use self::{
     cache::Repository,
@@ -165,13 +170,20 @@ impl HubModel {
             State::CachedOnly(path) => return Ok(path.clone()),
             State::Listed { latest, cached } => (latest, cached),
         };
-        let path = self.repository.snapshot(&latest.commit).join(&latest.entry);
+        let snapshot = self.repository.snapshot(&latest.commit);
+        let is_damaged = |file: &RemoteFile| {
+            let path = snapshot.join(&file.name);
+            path.exists() && !cache::looks_whole(&path, file)
+        };
+        let is_usable = |cached: &Path| !cached.starts_with(&snapshot) || !latest.files.iter().any(is_damaged);
         match (download::revision(self, latest), cached) {
-            (Ok(()), _) => Ok(path),
-            // A cached copy of this very revision must be damaged, or nothing would have been fetched.
-            (Err(error), Some(earlier)) if *earlier != path && !matches!(error, Error::Cancelled) => {
-                tracing::warn!("using an earlier revision of {} from the cache; {error}", self.client.repository);
-                Ok(earlier.clone())
+            (Ok(()), _) => Ok(snapshot.join(&latest.entry)),
+            (Err(error), Some(cached)) if !matches!(error, Error::Cancelled) && is_usable(cached) => {
+                tracing::warn!(
+                    "the cached copy of {} is used, since it cannot be updated: {error}",
+                    self.client.repository
+                );
+                Ok(cached.clone())
             }
             (Err(error), _) => Err(error),
         }
