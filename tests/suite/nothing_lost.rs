@@ -1,8 +1,7 @@
 //! No input is overwritten, dropped or misread.
 
-use std::{fs, path::Path};
+use std::fs;
 
-use assert_cmd::Command;
 use serde_json::json;
 use vkinfer::{DType, Message, Model, Source, Tokenizer};
 
@@ -22,13 +21,14 @@ fn as_people_save(text: &str) -> [Vec<u8>; 4] {
 }
 
 #[cfg(unix)]
-fn in_shell(desk: &Desk, script: &str) -> Command {
-    let mut shell = Command::new("sh");
+fn in_shell(desk: &Desk, script: &str) -> assert_cmd::Command {
+    let mut shell = assert_cmd::Command::new("sh");
     shell.args(["-c", script, env!("CARGO_BIN_EXE_vkinfer")]).current_dir(&desk.0);
     shell
 }
 
-fn snapshot(folder: &Path) -> Vec<(std::path::PathBuf, Option<Vec<u8>>)> {
+#[cfg(unix)]
+fn snapshot(folder: &std::path::Path) -> Vec<(std::path::PathBuf, Option<Vec<u8>>)> {
     let mut paths = Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
     paths.sort();
     paths.into_iter().map(|path| (path.clone(), fs::read(path).ok())).collect()

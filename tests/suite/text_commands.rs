@@ -1,7 +1,7 @@
 //! The commands that deal in text, as users call them. They run on the CPU.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::Read,
     process::{Child, Command, Stdio},
 };
 
@@ -128,6 +128,7 @@ fn press_ctrl_c(child: &Child) {
 #[cfg(unix)]
 #[test]
 fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
+    use std::io::{BufRead, BufReader, Write};
     let desk = Desk::new();
     let mut child = spawn_endless(&desk, "chat -m endless.gguf -v");
     let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
@@ -143,7 +144,7 @@ fn ctrl_c_stops_a_reply_and_keeps_the_chat() {
 #[cfg(unix)]
 #[test]
 fn ctrl_c_during_a_load_ends_it_quietly() {
-    use std::os::unix::process::ExitStatusExt;
+    use std::{io::Write, os::unix::process::ExitStatusExt};
     let desk = Desk::new();
     let mut child = spawn_endless(&desk, "run -m - -p hi");
     let (mut pipe, bytes) = (child.stdin.take().unwrap(), Tiny::usual().gguf().bytes());
