@@ -5,6 +5,7 @@
 use vkinfer::{
     DType, Result,
     backend::{Backend, vulkan},
+    internal::{self},
 };
 
 fn main() -> Result<()> {
@@ -15,11 +16,11 @@ fn main() -> Result<()> {
     let batches = if numbers.is_empty() { &[1, 64] } else { &numbers[..] };
 
     for gpu in vulkan::open(&Default::default())? {
-        let ceilings = gpu.ceilings()?;
+        let ceilings = internal::gpu::ceilings(&gpu)?;
         let (gbps, gflops) = (ceilings.read_bytes_per_second / 1e9, ceilings.flops / 1e9);
         println!("{}: reads {gbps:.1} GB/s, computes {gflops:.0} GFLOP/s", gpu.capabilities().name);
         let layers = dtypes.iter().flat_map(|&dtype| batches.iter().map(move |&batch| (dtype, batch)));
-        gpu.time_kernels(&Vec::from_iter(layers), print)?;
+        internal::gpu::time_kernels(&gpu, &Vec::from_iter(layers), print)?;
     }
     Ok(())
 }

@@ -2,12 +2,13 @@
 //! splitting, sampling and text come from vkinfer.
 //!
 //!     cargo run --release --example own_backend -- MODEL PROMPT
+//!     cargo run --release --example own_backend -- check
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use vkinfer::{
     Devices, Error, GenerateOptions, HostRegion, LoadOptions, Model, Result, Sampling,
-    backend::{Backend, Bindings, Buffer, Capabilities, Pending, Program, Step, Transfer},
+    backend::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Step, Transfer, conformance},
     graph::{Activation, Graph, Op, Pairing, Value, Weight},
 };
 
@@ -16,6 +17,23 @@ struct Interpreter(Capabilities);
 impl Backend for Interpreter {
     fn capabilities(&self) -> &Capabilities {
         &self.0
+    }
+
+    fn supports_op(&self, op: &Op) -> bool {
+        match op {
+            Op::Input { .. } | Op::MatMul { .. } | Op::Add { .. } | Op::TopK { .. } => true,
+            Op::Rope { pairing, .. } => matches!(pairing, Pairing::Adjacent | Pairing::Halves),
+            Op::Embed { first, .. } => *first == 0,
+            Op::RmsNorm { norm, .. } => !norm.plus_one,
+            Op::Angles { divisors, .. } => divisors.is_none(),
+            Op::Attention { heads, .. } => heads.window.is_none(),
+            Op::Gated { activation, .. } => *activation == Activation::Silu,
+            _ => false,
+        }
+    }
+
+    fn supports_cache(&self, cache_type: CacheType) -> bool {
+        cache_type == CacheType::F16
     }
 
     fn free_memory(&self) -> usize {
@@ -100,29 +118,35 @@ impl Script {
             &Op::Input { slot, .. } => bytemuck::pod_collect_to_vec(
                 &self.bindings.inputs[slot].host()?.read()?[4 * row * node.width..][..4 * node.width],
             ),
-            &Op::Embed { table, first: 0, .. } => self.row(table, step.tokens[row] as usize)?,
+            &Op::Embed { table, .. } => self.row(table, step.tokens[row] as usize)?,
             Op::MatMul { x, weight, .. } => {
                 (0..weight.rows).map(|row| Ok(dot(&self.row(*weight, row)?, &known[x]))).collect::<Result<_>>()?
             }
-            Op::RmsNorm { x, norm, .. } if !norm.plus_one && norm.gain.columns == node.width => {
-                let root = (dot(&known[x], &known[x]) / node.width as f32 + norm.epsilon).sqrt();
-                known[x].iter().zip(self.row(norm.gain, 0)?).map(|(x, gain)| x / root * gain).collect()
+            Op::RmsNorm { x, norm, .. } => {
+                let gains = self.row(norm.gain, 0)?;
+                let runs = known[x].chunks(gains.len()).flat_map(|run| {
+                    let root = (dot(run, run) / run.len() as f32 + norm.epsilon).sqrt();
+                    run.iter().zip(&gains).map(move |(x, gain)| x / root * gain)
+                });
+                runs.collect()
             }
-            Op::Angles { frequencies, divisors: None, magnitude, .. } => {
+            Op::Angles { frequencies, magnitude, .. } => {
                 let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
                 angles.flat_map(|angle| [magnitude * angle.cos(), magnitude * angle.sin()]).collect()
             }
-            Op::Rope { x, angles, head_size, pairing, .. } if known[angles].len() == *head_size => {
+            Op::Rope { x, angles, head_size, pairing, .. } => {
+                let rotated = known[angles].len();
                 let turns = known[x].chunks(*head_size).flat_map(|head| {
-                    known[angles].chunks(2).enumerate().flat_map(move |(i, turn)| {
+                    let turned = known[angles].chunks(2).enumerate().flat_map(move |(i, turn)| {
                         let [a, b] =
-                            if *pairing == Pairing::Adjacent { [2 * i, 2 * i + 1] } else { [i, i + head_size / 2] };
+                            if *pairing == Pairing::Adjacent { [2 * i, 2 * i + 1] } else { [i, i + rotated / 2] };
                         [head[a] * turn[0] - head[b] * turn[1], head[a] * turn[1] + head[b] * turn[0]]
-                    })
+                    });
+                    turned.chain(head[rotated..].iter().copied())
                 });
                 turns.collect()
             }
-            Op::Attention { q, k, v, heads, cache, .. } if heads.window.is_none() => {
+            Op::Attention { q, k, v, heads, cache, .. } => {
                 let cache = &self.bindings.caches[cache];
                 let (keys, values) =
                     (append(&cache.keys, position, &known[k])?, append(&cache.values, position, &known[v])?);
@@ -136,9 +160,7 @@ impl Script {
                 });
                 attended.collect()
             }
-            Op::Gated { gate, up, activation: Activation::Silu, .. } => {
-                pairs(gate, up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
-            }
+            Op::Gated { gate, up, .. } => pairs(gate, up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect(),
             Op::Add { a, b, .. } => pairs(a, b).map(|(a, b)| a + b).collect(),
             Op::TopK { x, count, .. } => {
                 let mut ranked = Vec::from_iter(known[x].iter().zip(0..).map(|(&logit, index)| [logit, index as f32]));
@@ -149,11 +171,13 @@ impl Script {
         })
     }
 
-    /// The capabilities set no limits, so each weight is one shard.
+    /// Zeros if the weight has no such row.
     fn row(&self, weight: Weight, row: usize) -> Result<Vec<f32>> {
-        let (bytes, mut numbers) =
-            (self.bindings.weights[&weight.id][0].buffer.host()?.read()?, vec![0.0; weight.columns]);
-        weight.dtype.decode(&bytes[row * weight.row_bytes()..], &mut numbers);
+        let mut numbers = vec![0.0; weight.columns];
+        if let Some(shard) = self.bindings.weights[&weight.id].iter().find(|shard| shard.rows.contains(&row)) {
+            let bytes = shard.buffer.host()?.read()?;
+            weight.dtype.decode(&bytes[(row - shard.rows.start) * weight.row_bytes()..], &mut numbers);
+        }
         Ok(numbers)
     }
 }
@@ -171,11 +195,29 @@ fn append(cache: &Buffer, position: usize, fresh: &[f32]) -> Result<Vec<Vec<f32>
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let [_, path, prompt] = &Vec::from_iter(std::env::args())[..] else {
-        return Err("usage: own_backend MODEL PROMPT".into());
-    };
+    let interpreter = Interpreter(Capabilities::new("interpreter"));
+    match &Vec::from_iter(std::env::args().skip(1))[..] {
+        [command] if command == "check" => check(&interpreter),
+        [path, prompt] => Ok(generate(interpreter, path, prompt)?),
+        _ => Err("usage: own_backend MODEL PROMPT, or own_backend check".into()),
+    }
+}
+
+fn check(interpreter: &Interpreter) -> Result<(), Box<dyn std::error::Error>> {
+    let mut options = conformance::CheckOptions::default();
+    options.quick = true;
+    let mut checks = Vec::new();
+    conformance::check(interpreter, &options, |check| checks.push(check))?;
+    if let Some(failed) = checks.iter().find(|check| !check.passed) {
+        return Err(format!("{}: {}", failed.case, failed.detail).into());
+    }
+    println!("{} cases passed", checks.len());
+    Ok(())
+}
+
+fn generate(interpreter: Interpreter, path: &str, prompt: &str) -> Result<()> {
     let mut options = LoadOptions::default();
-    options.devices = Devices::Open(vec![Arc::new(Interpreter(Capabilities::new("interpreter")))]);
+    options.devices = Devices::Open(vec![Arc::new(interpreter)]);
     let model = Model::load(path, &options)?;
 
     let mut generate = GenerateOptions::default();

@@ -16,7 +16,7 @@
 //! it emits `tracing` spans and events. [`graph`] and [`backend`] are for those who bring a device of
 //! their own, or want the kernels without a model.
 //!
-//! Items that these pages hide serve the command line, and are no part of the interface.
+//! The hidden module `internal` serves the command line, and is no part of the interface.
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("vkinfer needs a 64-bit, little-endian target");
@@ -41,6 +41,8 @@ mod generated;
 pub mod graph;
 mod host;
 mod inspection;
+#[doc(hidden)]
+pub mod internal;
 mod load;
 mod loader;
 mod model;
@@ -57,18 +59,8 @@ mod units;
 
 pub use arch::{RopeOptions, RopeScaling};
 pub use error::{Error, Result};
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use generated::Generated;
 pub use host::{HostRegion, ReadGuard, WriteGuard};
-#[doc(hidden)]
-pub use inspection::{Inspection, TypeTotal};
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use load::conditions;
 pub use model::{Model, ModelFile, ModelInfo};
-#[doc(hidden)]
-pub use offload::Traffic;
 pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, PinMode, Progress, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};
 pub use quant::DType;
@@ -76,11 +68,5 @@ pub use session::{Canceller, ControlTokens, GenerateOptions, Generation, Sampler
 pub use source::Source;
 #[cfg(feature = "hub")]
 pub use source::hub;
-#[doc(hidden)]
-pub use source::{NotText, SETTINGS_FILES, decode_text};
-#[doc(hidden)]
-pub use text::REASONING_MARKERS;
 pub use text::{Message, Tokenizer};
 pub use tune_split::{SplitTrial, tune_split};
-#[doc(hidden)]
-pub use units::Size;

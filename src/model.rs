@@ -102,11 +102,9 @@ pub struct ModelInfo {
     /// Bytes of all weights.
     pub weight_bytes: usize,
     /// Bytes of the matrices that decoding one token reads.
-    #[doc(hidden)]
-    pub decode_bytes: usize,
+    pub(crate) decode_bytes: usize,
     /// Multiplications and additions in the layers' matrices, for one token of a prompt.
-    #[doc(hidden)]
-    pub prefill_flops: usize,
+    pub(crate) prefill_flops: usize,
 }
 
 impl ModelInfo {
@@ -174,8 +172,7 @@ impl Model {
 
     /// Reads every weight back from the devices, and compares it with `source`. That must be able
     /// to seek, and have the parts that were loaded, in the same order.
-    #[doc(hidden)]
-    pub fn verify(&self, source: impl Into<Source>) -> Result<()> {
+    pub(crate) fn verify(&self, source: impl Into<Source>) -> Result<()> {
         let (file, engine) = (ModelFile::open(source)?, &self.0.engine);
         let same = file.network.graph == engine.network.graph && file.network.origins == engine.network.origins;
         require!(same, "this source holds another model than was loaded, or has other parts");

@@ -27,6 +27,9 @@ impl Shard {
 }
 
 /// How keys and values are stored.
+///
+/// A row has the numbers of all heads, in order. In a quantised row they are signed, and are followed by an
+/// `f32` scale for every 32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[allow(non_camel_case_types, reason = "named like the weight format")]
 #[non_exhaustive]
@@ -38,6 +41,7 @@ pub enum CacheType {
     Q8_0,
     /// Four bits each and a scale for every 32: 31% of the size, and a loss that small models show.
     /// Needs heads of a multiple of 32, and a backend that [supports](super::Backend::supports_cache) it.
+    /// Four bytes hold eight numbers: the first four in their low halves.
     Q4_0,
 }
 

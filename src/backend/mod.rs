@@ -1,25 +1,45 @@
 //! What a device must do to run a model, and the two implementations.
 //!
 //! One [`Backend`] is one device. Spreading a model over several is written above the trait.
+//!
+//! # The contract
+//!
+//! - **It says what it understands,** with [`Backend::supports_op`] and [`Backend::supports_cache`], and is given
+//!   nothing else. An operation never changes its meaning: new arithmetic is a new variant.
+//! - **Values** are `f32`, a row for each token. A product may round its inputs to half precision or, for
+//!   quantised weights, to 8 bits. Inputs and sums may be far beyond the range of half precision.
+//! - **Weights** are as the file has them. A matrix may come in several [`Shard`]s, each at any address.
+//! - **A step** writes only its outputs, the scratch, and the cache rows of its own positions. It reads no other
+//!   cache rows than those that it attends to, and nothing that an earlier step left in the scratch. An output may
+//!   be the same memory as an input.
+//! - **Order.** The programs of one device run in the order of submission. Copies need not.
+//! - **Work may go on after a call returns,** until it is waited for, and keeps its buffers alive meanwhile.
+//! - **Faults** are errors, and never panics. After [`Error::out_of_device_memory`](crate::Error::out_of_device_memory)
+//!   a load plans again with less, and after [`Error::import_refused`](crate::Error::import_refused) it copies.
+//!
+//! [`conformance`] tests a backend against this. The example `own_backend` is a whole one, which passes.
 
+mod baseline;
 mod bindings;
 mod buffer;
-mod ceilings;
+pub(crate) mod ceilings;
 mod check;
+pub mod conformance;
 pub mod cpu;
-#[doc(hidden)]
-pub mod latency;
+pub(crate) mod latency;
 mod shared;
 pub mod vulkan;
 
 pub use bindings::{Bindings, Cache, CacheType, Shard, Step};
 pub(crate) use bindings::{StepLimits, check_tokens};
 pub use buffer::{Buffer, Transfer};
-#[doc(hidden)]
-pub use ceilings::Ceilings;
+pub(crate) use ceilings::Ceilings;
 pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
 
-use crate::{HostRegion, Result, graph::Graph};
+use crate::{
+    HostRegion, Result,
+    graph::{Graph, Op},
+};
 
 /// Where scratch, caches and vectors start in a buffer. No device needs more.
 pub const BUFFER_ALIGNMENT: usize = 256;
@@ -29,10 +49,18 @@ pub trait Backend: Send + Sync {
     /// What never changes about the device.
     fn capabilities(&self) -> &Capabilities;
 
-    /// Whether its attention can keep keys and values in this type. A model that asks for another is
-    /// refused before anything is loaded. By default, F16 and Q8_0.
+    /// Whether it computes `op`, with the settings and the weight formats that `op` has. A model that needs
+    /// more is refused before anything is loaded.
+    ///
+    /// The default is all that version 0.1.0 had, and never grows. Every backend must have [`Op::Input`]
+    /// and [`Op::Add`]. One that wraps another should pass this call on, and the next.
+    fn supports_op(&self, op: &Op) -> bool {
+        baseline::has_op(op)
+    }
+
+    /// Whether its attention can keep keys and values in this type. By default, F16 and Q8_0.
     fn supports_cache(&self, cache_type: CacheType) -> bool {
-        matches!(cache_type, CacheType::F16 | CacheType::Q8_0)
+        baseline::has_cache(cache_type)
     }
 
     /// Bytes that [`allocate`](Self::allocate) can safely hand out now.

@@ -207,6 +207,26 @@ pub enum Op {
 }
 
 impl Op {
+    /// The variant's name, for messages.
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Input { .. } => "Input",
+            Self::Embed { .. } => "Embed",
+            Self::RmsNorm { .. } => "RmsNorm",
+            Self::MatMul { .. } => "MatMul",
+            Self::Bias { .. } => "Bias",
+            Self::Scale { .. } => "Scale",
+            Self::Angles { .. } => "Angles",
+            Self::Rope { .. } => "Rope",
+            Self::Attention { .. } => "Attention",
+            Self::Gated { .. } => "Gated",
+            Self::Add { .. } => "Add",
+            Self::TopK { .. } => "TopK",
+            Self::Route { .. } => "Route",
+            Self::Mixture { .. } => "Mixture",
+        }
+    }
+
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         self.clone().inputs_mut().into_iter().map(|value| *value).collect()
@@ -238,7 +258,14 @@ impl Op {
             Self::RmsNorm { norm, .. } => vec![norm.gain],
             Self::Angles { divisors, .. } => Vec::from_iter(divisors),
             Self::Mixture { experts, .. } => experts.stacks().into(),
-            _ => vec![],
+            Self::Input { .. }
+            | Self::Scale { .. }
+            | Self::Rope { .. }
+            | Self::Attention { .. }
+            | Self::Gated { .. }
+            | Self::Add { .. }
+            | Self::TopK { .. }
+            | Self::Route { .. } => vec![],
         }
     }
 }

@@ -11,15 +11,18 @@ use std::{
 };
 
 use memmap2::{Mmap, MmapMut, MmapOptions};
-use parking_lot::Mutex;
 
-use super::os;
+use super::{
+    claims::{ClaimId, Claims, Fence, Holder},
+    os,
+};
 use crate::{Error, Result, error::require};
 
 /// A view of host memory that keeps the memory alive. Clones and slices share it.
 ///
 /// Threads borrow the bytes through guards, which are checked against each other like a
-/// `RefCell`'s. Devices are not checked: wait for work that writes the bytes before borrowing them.
+/// `RefCell`'s. A borrow waits for work in flight on a Vulkan device that writes the bytes, and such work
+/// cannot start while they are borrowed.
 #[derive(Clone)]
 pub struct HostRegion {
     memory: Arc<Memory>,
@@ -28,7 +31,7 @@ pub struct HostRegion {
 
 struct Memory {
     owner: Owner,
-    claims: Mutex<Vec<Claim>>,
+    claims: Claims,
 }
 
 #[allow(dead_code, reason = "an owner is held only to be dropped")]
@@ -37,12 +40,6 @@ enum Owner {
     File(Mmap),
     Caller(Arc<dyn AsRef<[u8]> + Send + Sync>),
     Device(Arc<dyn Any + Send + Sync>),
-}
-
-#[derive(PartialEq)]
-struct Claim {
-    addresses: Range<usize>,
-    exclusive: bool,
 }
 
 impl HostRegion {
@@ -88,7 +85,7 @@ impl HostRegion {
     }
 
     fn new(owner: Owner, start: usize, len: usize) -> Self {
-        Self { memory: Arc::new(Memory { owner, claims: Mutex::default() }), addresses: start..start + len }
+        Self { memory: Arc::new(Memory { owner, claims: Claims::default() }), addresses: start..start + len }
     }
 
     /// The length in bytes.
@@ -130,13 +127,18 @@ impl HostRegion {
 
     /// Borrows the bytes. Fails while any of them is borrowed for writing.
     pub fn read(&self) -> Result<ReadGuard> {
-        self.claim(false).map(ReadGuard)
+        self.claim(Holder::Reader).map(ReadGuard)
     }
 
     /// Borrows the bytes for writing. Fails if they are read-only, or any of them is borrowed.
     pub fn write(&self) -> Result<WriteGuard> {
         require!(self.is_writable(), "this host region is read-only");
-        self.claim(true).map(WriteGuard)
+        self.claim(Holder::Writer).map(WriteGuard)
+    }
+
+    /// Reserves the bytes for work that writes them and then signals `fence`. Fails if any is borrowed.
+    pub(crate) fn claim_for_device(&self, fence: Arc<dyn Fence>) -> Result<Claim> {
+        self.claim(Holder::Device(fence))
     }
 
     /// Copies from a region of the same length.
@@ -160,15 +162,9 @@ impl HostRegion {
         os::populate(mapping, self.addresses.start - mapping.as_ptr().addr(), self.len())
     }
 
-    fn claim(&self, exclusive: bool) -> Result<Borrow> {
-        let mut claims = self.memory.claims.lock();
-        let overlaps = |other: &Range<usize>| other.start < self.addresses.end && self.addresses.start < other.end;
-        require!(
-            !claims.iter().any(|claim| (exclusive || claim.exclusive) && overlaps(&claim.addresses)),
-            "these bytes of a host region are already borrowed"
-        );
-        claims.push(Claim { addresses: self.addresses.clone(), exclusive });
-        Ok(Borrow { region: self.clone(), exclusive })
+    fn claim(&self, holder: Holder) -> Result<Claim> {
+        let id = self.memory.claims.take(self.addresses.clone(), holder)?;
+        Ok(Claim { region: self.clone(), id })
     }
 }
 
@@ -178,34 +174,31 @@ impl fmt::Debug for HostRegion {
     }
 }
 
-struct Borrow {
+/// Keeps others from a region's bytes until it is dropped.
+pub(crate) struct Claim {
     region: HostRegion,
-    exclusive: bool,
+    id: ClaimId,
 }
 
-impl Borrow {
+impl Claim {
+    /// Only for a thread's claim.
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the region keeps the bytes alive, and the claim keeps other threads from writing them.
-        // Devices take no claim: as the type says, their work must have been waited for.
+        // SAFETY: the region keeps the bytes alive, and the claim keeps other threads and devices from writing them.
         unsafe { slice::from_raw_parts(self.region.as_ptr(), self.region.len()) }
     }
 }
 
-impl Drop for Borrow {
+impl Drop for Claim {
     fn drop(&mut self) {
-        let ours = Claim { addresses: self.region.addresses.clone(), exclusive: self.exclusive };
-        let mut claims = self.region.memory.claims.lock();
-        if let Some(index) = claims.iter().position(|claim| *claim == ours) {
-            claims.swap_remove(index);
-        }
+        self.region.memory.claims.release(self.id);
     }
 }
 
 /// The bytes of a [`HostRegion`], borrowed for reading.
-pub struct ReadGuard(Borrow);
+pub struct ReadGuard(Claim);
 
 /// The bytes of a [`HostRegion`], borrowed for writing.
-pub struct WriteGuard(Borrow);
+pub struct WriteGuard(Claim);
 
 opaque_debug!(ReadGuard, WriteGuard);
 

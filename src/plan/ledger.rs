@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
-use super::{OffloadSizes, Room, Share, Sizes, padded_bytes, slot_bytes};
+use super::{OffloadSizes, Room, Share, Sizes, padded_bytes, slot_bytes, support};
 use crate::{
     Error, LoadOptions, Result,
     arch::Network,
@@ -59,6 +59,7 @@ impl<'a> Ledger<'a> {
         sliced: bool,
         options: &'a LoadOptions,
     ) -> Result<Self> {
+        support::check(&*room.backend, &network, options.cache_type)?;
         let limits = room.backend.capabilities();
         let (mut items, mut caches) = (Vec::new(), Vec::new());
         for section in (0..network.sections()).rev() {

@@ -7,6 +7,7 @@ mod report;
 mod slice;
 mod split;
 mod strategy;
+mod support;
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 

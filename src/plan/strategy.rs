@@ -26,14 +26,6 @@ pub(crate) fn place(
 ) -> Result<Placement> {
     check_options(rooms, options)?;
     options.cache_type.check(&network.graph)?;
-    for Room { backend, .. } in rooms {
-        let name = &backend.capabilities().name;
-        require!(
-            backend.supports_cache(options.cache_type),
-            "{name} has no {:?} cache; choose another cache type",
-            options.cache_type
-        );
-    }
     let sharing = options.tensor_split.as_ref().map_or(rooms.len(), |it| it.iter().filter(|&&it| it > 0.0).count());
     let gain = rooms[0].backend.recall(&split_key(network, rooms.iter().map(|room| &*room.backend)));
     let (by_tensors, why) = match (options.split_mode, gain) {

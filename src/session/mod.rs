@@ -18,7 +18,9 @@ pub(crate) use runner::{Engine, Runner};
 use runner::{Fed, Listener};
 pub use sampler::{Sampler, Sampling};
 
-use crate::{Error, Model, OnProgress, Result, Traffic, backend::check_tokens, error::require, graph::MAX_TOP_K};
+use crate::{
+    Error, Model, OnProgress, Result, backend::check_tokens, error::require, graph::MAX_TOP_K, offload::Traffic,
+};
 
 /// One sequence of tokens, with its KV cache. Made by [`Model::session`].
 pub struct Session {
@@ -120,8 +122,7 @@ impl Session {
     }
 
     /// What it has moved to its devices so far, of weights that are in host memory.
-    #[doc(hidden)]
-    pub fn traffic(&self) -> Traffic {
+    pub(crate) fn traffic(&self) -> Traffic {
         self.runner.traffic()
     }
 

@@ -63,8 +63,7 @@ impl Tokenizer {
     }
 
     /// For `pre_tokenizer`, see [`ModelFile::set_pre_tokenizer`](crate::ModelFile::set_pre_tokenizer).
-    #[doc(hidden)]
-    pub fn open_with(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Self> {
+    pub(crate) fn open_with(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Self> {
         let mut lazy = LazyTokenizer::open(source.into())?;
         pre_tokenizer.map_or(Ok(()), |name| lazy.set_pre_tokenizer(name))?;
         lazy.build()

@@ -1,12 +1,19 @@
 """Writes architectures.json: for tiny models of each architecture, the logits that `transformers` gives.
 
 The weights follow from a formula that the tests repeat, so only the settings and the shapes are kept.
+So is what llama.cpp's converter makes of each: its settings, and where each tensor's numbers come from.
+
+    PYTHONPATH=llama.cpp:llama.cpp/gguf-py python tests/data/make_architectures.py
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
+import convert_hf_to_gguf
+import gguf
+import numpy as np
 import safetensors.torch
 import torch
 import transformers
@@ -82,6 +89,37 @@ def weights(seed: int, shape: list[int]) -> torch.Tensor:
     return (uniform + 0.5 if len(shape) == 1 else (uniform - 0.5) / 2).reshape(shape).float()
 
 
+def origin(numbers: np.ndarray) -> dict:
+    """Reads a converted tensor whose numbers were each twice its own place in the checkpoint."""
+    places = numbers.astype(np.int64) // 2
+    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+    return {"runs": [[int(run[0]), len(run)] for run in runs], "plus": int(numbers[0]) % 2}
+
+
+def converted(folder: Path, shapes: dict[str, list[int]]) -> dict:
+    sizes = [torch.Size(shape).numel() for shape in shapes.values()]
+    places = (2 * torch.arange(sum(sizes))).float().split(sizes)
+    tensors = {key: part.reshape(shape).clone() for (key, shape), part in zip(shapes.items(), places)}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    family = convert_hf_to_gguf.get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    family.set_vocab = lambda _: None
+    # For Gemma, the converter cuts the embedding to the size of the vocabulary.
+    vocabulary = {str(token): token for token in range(SIZES["vocab_size"])}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
+    sys.argv[1:] = [str(folder), "--outfile", str(folder / "model.gguf"), "--outtype", "f32"]
+    convert_hf_to_gguf.main()
+
+    file = gguf.GGUFReader(folder / "model.gguf")
+    architecture = file.fields["general.architecture"].contents()
+    settings = {key: field.contents() for key, field in file.fields.items() if key.startswith(f"{architecture}.")}
+    found = {}
+    for tensor in file.tensors:
+        numbers = tensor.data.ravel()
+        contents = {"numbers": numbers.tolist()} if tensor.name.startswith("rope_") else origin(numbers)
+        found[tensor.name] = {"shape": tensor.shape.tolist()} | contents
+    return {"settings": {"general.architecture": architecture} | settings, "tensors": found}
+
+
 def case(config: dict) -> dict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -95,9 +133,11 @@ def case(config: dict) -> dict:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         with torch.no_grad():
             logits = model(torch.tensor([TOKENS])).logits[0, POSITIONS]
+        as_gguf = converted(folder, shapes)
     # As published models spell the settings, and as this version of the library does.
     configs = [config, saved_config]
-    return {"configs": configs, "tensors": shapes, "logits": [round(it, 4) for it in logits.flatten().tolist()]}
+    rounded = [round(it, 4) for it in logits.flatten().tolist()]
+    return {"configs": configs, "tensors": shapes, "logits": rounded, "gguf": as_gguf}
 
 
 lines = [f"{json.dumps(name)}: {json.dumps(case(SIZES | config))}" for name, config in CASES.items()]

@@ -49,6 +49,7 @@ enum { VRAM, HOST, IMPORTED, POOLS };
 static uint64_t used[POOLS], peak[POOLS], devices, allocations, refused, submits, pipelines, recorded;
 static Work executed;
 static bool lost;
+static uint64_t losses;
 
 // Real VRAM takes no page faults. With prefault=1 it is carved from memory touched before main() starts.
 static char *pool_next, *pool_end;
@@ -83,10 +84,10 @@ __attribute__((destructor)) static void report(void) {
     fprintf(file,
             "{\"gpu\":\"%s\",\"vram_peak\":%lu,\"host_peak\":%lu,\"imported_peak\":%lu,\"leaked\":%lu,"
             "\"allocations\":%lu,\"imports_refused\":%lu,\"submits\":%lu,\"pipelines\":%lu,"
-            "\"dispatches_recorded\":%lu,\"dispatches\":%lu,\"barriers\":%lu,\"copied\":%lu}\n",
+            "\"dispatches_recorded\":%lu,\"dispatches\":%lu,\"barriers\":%lu,\"copied\":%lu,\"losses\":%lu}\n",
             name, peak[VRAM], peak[HOST], peak[IMPORTED], used[VRAM] + used[HOST] + used[IMPORTED],
             allocations, refused, submits, pipelines, recorded, executed.dispatches, executed.barriers,
-            executed.copied);
+            executed.copied, losses);
     fclose(file);
 }
 
@@ -465,7 +466,7 @@ static bool drains(VkQueue queue) {
 static bool survives(VkQueue queue) {
     static bool due;
     LOCKED(due |= ++submits == number("lose_at", 0));
-    if (due && drains(queue)) due = false, lost = true;
+    if (due && drains(queue)) due = false, lost = true, losses++;
     return !lost;
 }
 REAL(QueueSubmit);

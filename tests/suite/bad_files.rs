@@ -3,7 +3,7 @@
 use std::{fs, io::Cursor};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use vkinfer::{DType, Inspection, Model, ModelFile, Source, Tokenizer};
+use vkinfer::{DType, Model, ModelFile, Source, Tokenizer, internal::Inspection};
 
 use crate::support::{
     assert_mentions,

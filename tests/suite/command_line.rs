@@ -38,12 +38,16 @@ impl Desk {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = vkinfer(&Vec::from_iter(line.split(' ')));
+        self.prepare(&mut command);
+        command
+    }
+
+    pub fn prepare<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.current_dir(&self.0).env("VKINFER_CACHE", self.0.path().join("cache")).envs([
             ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),
             ("VK_LAYER_VALIDATE_SYNC", "1"),
             ("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1"),
-        ]);
-        command
+        ])
     }
 
     #[track_caller]

@@ -31,7 +31,8 @@ fn refused_imports_and_small_heaps_are_worked_around() {
     assert_eq!((run.output.status.code(), run.count(0, "vram_peak")), (Some(1), 0));
 }
 
-fn sweep(fault: &str, counter: &str, message: &str) -> usize {
+/// Returns the share of the runs that succeeded.
+fn sweep(fault: &str, counter: &str, message: &str) -> f64 {
     let (bench, flags) = (Bench::new(1), "-ts 1,1 -b 1");
     // The first run tries the kernels, and later ones find its verdict.
     bench.run(&[AMD, NVIDIA], flags);
@@ -42,22 +43,26 @@ fn sweep(fault: &str, counter: &str, message: &str) -> usize {
         gpus[gpu] = format!("{fault}={nth},{}", gpus[gpu]);
         let run = bench.run(&gpus.each_ref().map(String::as_str), flags);
         match run.output.status.code() {
-            Some(0) => survived += 1,
+            Some(0) => {
+                assert_eq!(run.count(gpu, "losses"), 0, "{gpus:?}: the loss went unreported");
+                survived += 1;
+            }
             Some(1) => assert_mentions(run.stderr(), &[&format!("(Simulated gpu{gpu})"), message]),
             _ => panic!("{gpus:?}: {:?}", run.output),
         }
     }
-    survived
+    f64::from(survived) / (clean.count(0, counter) + clean.count(1, counter)) as f64
 }
 
 #[test]
 fn any_allocation_can_fail() {
-    assert!(sweep("fail_alloc", "allocations", "ran out of memory") > 0, "no load planned again");
+    assert!(sweep("fail_alloc", "allocations", "ran out of memory") > 0.0, "no load planned again");
 }
 
 #[test]
 fn the_device_can_be_lost_at_any_submission() {
-    sweep("lose_at", "submits", "was lost");
+    // The simulated card puts a loss off while it is busy, so the very last may never come.
+    assert!(sweep("lose_at", "submits", "was lost") < 0.25, "few devices were lost");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::{fs, io::Read};
 
-use vkinfer::{Generated, ModelFile, Source};
+use vkinfer::{ModelFile, Source, internal::Generated};
 
 use crate::{command_line::Desk, support::assert_mentions};
 

@@ -4,6 +4,7 @@ use vkinfer::{
     DType,
     backend::{Backend, Bindings, Shard, Step, vulkan::CheckOptions},
     graph::{Builder, Heads},
+    internal::{self},
 };
 
 use crate::{
@@ -25,7 +26,7 @@ fn every_variant_matches_the_cpu() {
     }
     assert_eq!(
         checks.iter().any(|check| check.variant.contains("cooperative flash")),
-        !gpus[0].features().contains("no matrices")
+        !internal::gpu::features(&gpus[0]).contains("no matrices")
     );
 }
 

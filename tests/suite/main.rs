@@ -4,6 +4,7 @@
 mod architectures;
 mod bad_files;
 mod command_line;
+mod compat;
 mod default_model;
 mod discrete;
 mod endurance;
@@ -18,6 +19,7 @@ mod models;
 mod nothing_lost;
 mod odd_files;
 mod offload;
+mod own_backends;
 mod parallel;
 mod planner;
 mod replies;

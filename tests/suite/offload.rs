@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use vkinfer::{HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Rung, Source, SplitMode, Traffic};
+use vkinfer::{
+    HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Rung, Source, SplitMode,
+    internal::{self, Traffic},
+};
 
 use crate::support::{
     assert_close,
@@ -44,7 +47,7 @@ fn every_way_of_running_host_weights_matches_transformers() {
                         (pin, mode, compute, Some(batch));
                     (options.split_mode, options.gpu_layers) = (split, gpu_layers);
                     let model = family.load(&options);
-                    model.verify(family.folder.path()).unwrap();
+                    internal::verify(&model, family.folder.path()).unwrap();
                     family.check(&model);
                 }
             }
@@ -80,7 +83,7 @@ fn only_wanted_experts_cross_the_bus_and_cached_ones_only_once() {
             session.clear();
             session.feed(step).unwrap();
         }
-        session.traffic()
+        internal::traffic(&session)
     };
     // Equal tokens have equal values, so they all take the same three experts in each layer.
     assert_eq!(traffic(0, &[&[5; 20]]).uploaded_bytes, 2 * 3 * EXPERT);

@@ -8,7 +8,11 @@ use std::{
     },
 };
 
-use vkinfer::{DType, Error, LoadOptions, Model, ModelFile, Sampler, Sampling, Source, SplitMode, backend::Backend};
+use vkinfer::{
+    DType, Error, LoadOptions, Model, ModelFile, Sampler, Sampling, Source, SplitMode,
+    backend::Backend,
+    internal::{self},
+};
 
 use crate::support::{
     assert_close, assert_mentions,
@@ -77,7 +81,7 @@ fn a_tensor_split_reads_each_byte_once() {
     let models =
         [file.load(&options).unwrap(), Model::load(Source::stream(Cursor::new(bytes.clone())), &options).unwrap()];
     assert!(count.load(Relaxed) <= bytes.len());
-    models.iter().for_each(|model| model.verify(Source::memory(bytes.clone())).unwrap());
+    models.iter().for_each(|model| internal::verify(model, Source::memory(bytes.clone())).unwrap());
 }
 
 #[test]

@@ -2,7 +2,11 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use vkinfer::{Devices, Error, HostRegion, LoadMode, Model, Rung, Source, backend::Backend};
+use vkinfer::{
+    Devices, Error, HostRegion, LoadMode, Model, Rung, Source,
+    backend::{Backend, Bindings, Step, Transfer},
+    graph::Builder,
+};
 
 use crate::support::{
     assert_close, assert_mentions,
@@ -113,4 +117,42 @@ fn turning_sharing_off_imports_nothing() {
     let model = Model::load(Source::memory(tiny.gguf().bytes()), &options).unwrap();
     assert_close(&logits(&model, &tokens), &tiny.logits(&tokens));
     assert!(devices.iter().all(|it| it.imported.lock().unwrap().is_empty()));
+}
+
+#[test]
+fn bytes_that_a_gpu_writes_cannot_be_borrowed_meanwhile() {
+    const BYTES: usize = 32 << 20;
+    let gpus = Gpus::open(1);
+    let from = gpus[0].allocate_host(BYTES).unwrap();
+    from.host().unwrap().write().unwrap().fill(7);
+    let region = HostRegion::allocate(BYTES, 1).unwrap();
+    let copy = [Transfer::new(from, &gpus[0].import(&region).unwrap()).unwrap()];
+
+    let held = region.slice(BYTES - 1, 1).unwrap().read().unwrap();
+    assert_mentions(gpus[0].copy(&copy).err().unwrap(), &["borrowed"]);
+    assert_eq!(*held, [0]);
+    drop(held);
+    let _never_waited_for = gpus[0].copy(&copy).unwrap();
+    assert_eq!(region.read().unwrap()[BYTES - 1], 7);
+}
+
+#[test]
+fn the_output_of_a_program_is_borrowed_only_once_it_is_there() {
+    const NUMBERS: usize = 1 << 20;
+    let gpus = Gpus::open(1);
+    let mut graph = Builder::new();
+    let x = graph.input(NUMBERS);
+    graph.scale(x, 2.0);
+    let graph = graph.finish().unwrap();
+    let [input, output] = [(); 2].map(|()| gpus[0].allocate_host(4 * NUMBERS).unwrap());
+    input.host().unwrap().write().unwrap().copy_from_slice(bytemuck::cast_slice(&vec![1.5f32; NUMBERS]));
+    let mut bindings = Bindings::new(1, gpus[0].allocate(gpus[0].scratch_bytes(&graph, 1)).unwrap(), output.clone());
+    bindings.inputs.push(input);
+    let mut program = gpus[0].compile(&graph, &bindings).unwrap();
+
+    let held = output.host().unwrap().read().unwrap();
+    assert_mentions(program.submit(Step::new(0, &[])).unwrap_err(), &["borrowed"]);
+    drop(held);
+    program.submit(Step::new(0, &[])).unwrap();
+    assert_eq!(output.host().unwrap().read().unwrap()[4 * NUMBERS - 4..], 3f32.to_ne_bytes());
 }

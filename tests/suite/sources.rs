@@ -8,7 +8,10 @@ use std::{
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
-use vkinfer::{Error, LoadMode, Model, ModelFile, OnProgress, Source};
+use vkinfer::{
+    Error, LoadMode, Model, ModelFile, OnProgress, Source,
+    internal::{self},
+};
 
 use crate::support::{
     assert_close, assert_mentions,
@@ -108,7 +111,7 @@ fn every_source_mode_and_rung_gives_identical_logits() {
             (options.mode, options.gpu_layers, options.batch) = (mode, Some(2), Some(10));
             let model = Model::load(source, &options).unwrap_or_else(|error| panic!("{name}, {imports:?}: {error}"));
             if !name.contains("part") && !name.contains("folder") {
-                model.verify(folder.path().join("un modèle.gguf")).unwrap();
+                internal::verify(&model, folder.path().join("un modèle.gguf")).unwrap();
             }
             let found = logits(&model, &tokens);
             assert!(found == *expected.get_or_insert_with(|| found.clone()), "{name}, {imports:?}");
@@ -180,5 +183,5 @@ fn verifying_finds_a_single_changed_byte() {
     let mut gguf = Tiny::usual().gguf();
     let model = Model::load(Source::memory(gguf.bytes()), &on_cpu()).unwrap();
     gguf.tensor("blk.1.ffn_up.weight").bytes[777] ^= 1;
-    assert_mentions(model.verify(Source::memory(gguf.bytes())).unwrap_err(), &["blk.1.ffn_up.weight"]);
+    assert_mentions(internal::verify(&model, Source::memory(gguf.bytes())).unwrap_err(), &["blk.1.ffn_up.weight"]);
 }

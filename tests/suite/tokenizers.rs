@@ -5,7 +5,10 @@ use std::{fs, sync::LazyLock};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value as Json, from_value, json};
 use tempfile::TempDir;
-use vkinfer::{Message, ModelFile, Source, Tokenizer};
+use vkinfer::{
+    Message, ModelFile, Source, Tokenizer,
+    internal::{self},
+};
 
 use crate::support::{
     assert_mentions,
@@ -129,11 +132,11 @@ fn a_long_text_gives_the_tokens_that_it_gives_at_once() {
 #[test]
 fn a_pre_tokenizer_can_be_chosen() {
     let bytes = gguf("olmo").with("tokenizer.ggml.pre", "novel").bytes();
-    let with = |name| Tokenizer::open_with(Source::memory(bytes.clone()), name);
+    let with = |name| internal::open_tokenizer(Source::memory(bytes.clone()), name);
     assert_mentions(with(None).unwrap_err(), &["\"novel\"", "own pre-tokenizer", "qwen2"]);
     assert_mentions(with(Some("other")).unwrap_err(), &["pre-tokenizer \"other\"", "qwen2"]);
     assert_ids(&with(Some("tekken")).unwrap(), "tekken");
-    let needless = Tokenizer::open_with(Source::memory(gguf("llama").bytes()), Some("qwen2"));
+    let needless = internal::open_tokenizer(Source::memory(gguf("llama").bytes()), Some("qwen2"));
     assert_mentions(needless.unwrap_err(), &["pre-tokenizer", "leave it out"]);
 
     let mut file = ModelFile::open(Source::memory(Tiny::usual().gguf().bytes())).unwrap();

@@ -3,7 +3,7 @@
 use crate::{
     DType, Result,
     backend::CacheType,
-    graph::{Activation, Builder, Experts, Graph, Heads, Norm, Pairing, Value},
+    graph::{Activation, Builder, Experts, Graph, Heads, Norm, Op, Pairing, Value, Weight},
 };
 
 /// One step of a graph.
@@ -67,6 +67,27 @@ impl Case {
             (0..layers).fold(q, |q, _| g.attention(q, k, v, heads))
         })?;
         Ok(Self { position, cache_type, ..case })
+    }
+
+    /// The deviation that rounding can explain, if products are exact.
+    pub fn tolerance(&self) -> f32 {
+        let of_op = |op: &Op| match op {
+            Op::Input { .. } | Op::TopK { .. } => 0.0,
+            // A number that falls the other way when it is cached is off by a whole step of the format.
+            Op::Attention { .. } if self.cache_type == CacheType::Q8_0 => 5e-3,
+            Op::Attention { .. } if self.cache_type == CacheType::Q4_0 => 3e-2,
+            // Vulkan allows its sine this much.
+            Op::Attention { .. } | Op::Angles { .. } => 1e-3,
+            _ => 2e-5,
+        };
+        self.graph.nodes().iter().map(|node| of_op(&node.op)).fold(0.0, f32::max)
+    }
+
+    /// The matrix of each product.
+    pub fn factors(&self) -> Vec<Weight> {
+        let products =
+            self.graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. }));
+        products.flat_map(|node| node.op.weights()).collect()
     }
 
     fn in_every_variant(self) -> Self {

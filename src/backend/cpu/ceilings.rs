@@ -13,8 +13,7 @@ use crate::{HostRegion, Result, backend::Ceilings, host::os, units::MIB};
 
 impl CpuBackend {
     /// Measures the machine with all of this backend's threads, for about a second.
-    #[doc(hidden)]
-    pub fn ceilings(&self) -> Result<Ceilings> {
+    pub(crate) fn ceilings(&self) -> Result<Ceilings> {
         // Far more than any cache holds.
         let region = HostRegion::allocate((os::available_memory() / 4).clamp(MIB, 1024 * MIB), 1)?;
         let (isa, bytes) = (Isa::best(), &mut *region.write()?);

@@ -24,7 +24,7 @@ use self::{
 use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Step, StepLimits, Transfer};
 use crate::{
     HostRegion, Result,
-    graph::{Graph, Value, Weight},
+    graph::{Graph, Op, Value, Weight},
     host::os,
 };
 
@@ -79,6 +79,10 @@ impl Default for CpuBackend {
 impl Backend for CpuBackend {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
+    }
+
+    fn supports_op(&self, _: &Op) -> bool {
+        true
     }
 
     fn supports_cache(&self, _: CacheType) -> bool {

@@ -8,7 +8,7 @@ use super::{
     program::Recording,
     schedule::Command,
 };
-pub use crate::backend::Ceilings;
+use crate::backend::Ceilings;
 use crate::{
     Result,
     backend::{Backend, Buffer, Transfer},
@@ -24,8 +24,7 @@ const MATRIX_PRODUCTS: u32 = 8;
 
 impl VulkanBackend {
     /// Measures the device, for about a second.
-    #[doc(hidden)]
-    pub fn ceilings(&self) -> Result<Ceilings> {
+    pub(crate) fn ceilings(&self) -> Result<Ceilings> {
         // As large as can be, so that little of it stays in the device's cache.
         let bytes = self.capabilities.max_binding.min(512 * MIB).min(self.free_memory() / 2).max(MIB) / MIB * MIB;
         let data = self.filled(bytes)?;
@@ -40,8 +39,7 @@ impl VulkanBackend {
     }
 
     /// Operations a second in each faster kind of arithmetic that the device has, by name.
-    #[doc(hidden)]
-    pub fn matrix_ceilings(&self) -> Result<Vec<(&'static str, f64)>> {
+    pub(crate) fn matrix_ceilings(&self) -> Result<Vec<(&'static str, f64)>> {
         let hardware = self.device.physical.hardware;
         let data = self.filled(MIB)?;
         let mut rates = Vec::new();

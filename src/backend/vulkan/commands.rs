@@ -1,4 +1,4 @@
-//! Command buffers, and the fence that tells when they are done.
+//! Command buffers: recording them, submitting them, and waiting for them.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,8 +12,16 @@ use std::{
 
 use ash::vk;
 
-use super::device::{Device, Queue};
-use crate::{Result, backend::Transfer, threads};
+use super::{
+    device::{Device, Queue},
+    fence::Fence,
+};
+use crate::{
+    HostRegion, Result,
+    backend::Transfer,
+    host::{Claim, Fence as _},
+    threads,
+};
 
 /// The threads that wait for a device, in the whole process.
 static WAITING: AtomicUsize = AtomicUsize::new(0);
@@ -24,10 +32,12 @@ pub(super) struct Commands {
     device: Arc<Device>,
     queue: Queue,
     pool: vk::CommandPool,
-    fence: vk::Fence,
+    fence: Arc<Fence>,
     buffers: Vec<vk::CommandBuffer>,
     recorded: usize,
     in_flight: bool,
+    /// On the host memory that the work in flight writes.
+    claims: Vec<Claim>,
 }
 
 /// Records into one command buffer. Whoever records keeps the resources alive until the work is done.
@@ -38,16 +48,20 @@ pub(super) struct Recorder<'a> {
 
 impl Commands {
     pub fn new(device: &Arc<Device>, queue: Queue) -> Result<Self> {
-        let failed = device.failed("creating a command pool");
-        let (pool, fence, buffers) = Default::default();
-        let mut it = Self { device: device.clone(), queue, pool, fence, buffers, recorded: 0, in_flight: false };
+        let fence = Fence::new(device)?;
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.family(queue));
-        // SAFETY: the device has a queue of this family. Dropping `it` destroys what was created.
-        unsafe {
-            it.pool = device.raw.create_command_pool(&info, None).map_err(failed)?;
-            it.fence = device.raw.create_fence(&Default::default(), None).map_err(failed)?;
-        }
-        Ok(it)
+        // SAFETY: the device has a queue of this family. Dropping the value destroys the pool.
+        let pool = unsafe { device.raw.create_command_pool(&info, None) };
+        Ok(Self {
+            device: device.clone(),
+            queue,
+            pool: pool.map_err(device.failed("creating a command pool"))?,
+            fence,
+            buffers: Vec::new(),
+            recorded: 0,
+            in_flight: false,
+            claims: Vec::new(),
+        })
     }
 
     /// Records one more command buffer.
@@ -77,25 +91,33 @@ impl Commands {
             .map_err(self.device.failed("recording commands"))
     }
 
-    /// Submits what was recorded. `batch_end` says where the submission that starts at a buffer ends.
-    pub fn submit(&mut self, mut batch_end: impl FnMut(usize) -> usize) -> Result<()> {
+    /// Submits what was recorded, which writes no host memory but `host_writes`. `batch_end` says where the
+    /// submission that starts at a buffer ends.
+    pub fn submit(&mut self, host_writes: &[HostRegion], mut batch_end: impl FnMut(usize) -> usize) -> Result<()> {
         self.wait()?;
-        let failed = self.device.failed("submitting work");
-        // SAFETY: no work is using the fence.
-        unsafe { self.device.raw.reset_fences(&[self.fence]) }.map_err(failed)?;
-        let mut start = 0;
-        while start < self.recorded {
-            let end = batch_end(start).clamp(start + 1, self.recorded);
-            self.submit_batch(start..end).map_err(failed)?;
-            start = end;
+        if self.recorded == 0 {
+            return Ok(());
         }
-        self.in_flight = self.recorded > 0;
+        let submit = |fence: vk::Fence| {
+            let claims = host_writes.iter().map(|region| region.claim_for_device(self.fence.clone()));
+            let claims = claims.collect::<Result<Vec<_>>>()?;
+            let mut start = 0;
+            while start < self.recorded {
+                let end = batch_end(start).clamp(start + 1, self.recorded);
+                // A fence also covers everything submitted before it.
+                let fence = if end == self.recorded { fence } else { vk::Fence::null() };
+                self.submit_batch(start..end, fence).map_err(self.device.failed("submitting work"))?;
+                start = end;
+            }
+            Ok(claims)
+        };
+        // SAFETY: the earlier work is done, and the fence goes with the last thing that can fail.
+        self.claims = unsafe { self.fence.reuse(submit) }?;
+        self.in_flight = true;
         Ok(())
     }
 
-    fn submit_batch(&self, batch: Range<usize>) -> ash::prelude::VkResult<()> {
-        // A fence also covers everything submitted before it.
-        let fence = if batch.end == self.recorded { self.fence } else { vk::Fence::null() };
+    fn submit_batch(&self, batch: Range<usize>, fence: vk::Fence) -> ash::prelude::VkResult<()> {
         let info = vk::SubmitInfo::default().command_buffers(&self.buffers[batch]);
         let queue = self.device.queue(self.queue).lock();
         // SAFETY: the buffers are recorded and not in flight, and the queue is locked. After a failure
@@ -116,18 +138,11 @@ impl Commands {
             return Ok(None);
         }
         WAITING.fetch_add(1, Ordering::Relaxed);
-        let unfinished = |timeout: Duration| {
-            // SAFETY: the fence was submitted. `wait` reports any error.
-            unsafe {
-                self.device.raw.wait_for_fences(&[self.fence], true, timeout.as_nanos() as u64)
-                    == Err(vk::Result::TIMEOUT)
-            }
-        };
-        let running = unfinished(Duration::ZERO);
-        if running && unfinished(span.start.saturating_duration_since(Instant::now())) {
+        let running = self.fence.outlasts(Duration::ZERO);
+        if running && self.fence.outlasts(span.start.saturating_duration_since(Instant::now())) {
             while Instant::now() < span.end
                 && threads::may_spin(WAITING.load(Ordering::Relaxed))
-                && unfinished(Duration::ZERO)
+                && self.fence.outlasts(Duration::ZERO)
             {
                 std::thread::yield_now();
             }
@@ -141,10 +156,9 @@ impl Commands {
         if !self.in_flight {
             return Ok(());
         }
-        // SAFETY: the fence was submitted. A driver must end the wait even if the device is lost.
-        unsafe { self.device.raw.wait_for_fences(&[self.fence], true, u64::MAX) }
-            .map_err(self.device.failed("running work"))?;
+        self.fence.wait()?;
         self.in_flight = false;
+        self.claims.clear();
         Ok(())
     }
 }
@@ -152,11 +166,8 @@ impl Commands {
 impl Drop for Commands {
     fn drop(&mut self) {
         let _ = self.wait();
-        // SAFETY: the work is done, or the device is lost. Null handles are ignored.
-        unsafe {
-            self.device.raw.destroy_command_pool(self.pool, None);
-            self.device.raw.destroy_fence(self.fence, None);
-        }
+        // SAFETY: the work is done, or the device is lost.
+        unsafe { self.device.raw.destroy_command_pool(self.pool, None) };
     }
 }
 

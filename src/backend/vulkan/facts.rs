@@ -10,8 +10,7 @@ const TELLING: [&str; 6] =
 
 impl VulkanBackend {
     /// Its features, limits, heaps and queues, as a JSON object.
-    #[doc(hidden)]
-    pub fn facts(&self) -> Value {
+    pub(crate) fn facts(&self) -> Value {
         let physical = &self.device.physical;
         let names = physical.extensions.iter().filter_map(|it| it.extension_name_as_c_str().ok()?.to_str().ok());
         let extensions = Vec::from_iter(names.filter(|name| TELLING.iter().any(|word| name.contains(word))));

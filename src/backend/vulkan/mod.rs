@@ -10,6 +10,7 @@ mod descriptors;
 mod device;
 mod disk_cache;
 mod facts;
+mod fence;
 mod fuse;
 mod hardware;
 mod instance;
@@ -19,14 +20,14 @@ mod memory;
 mod physical;
 mod pipelines;
 mod probe;
-mod profile;
+pub(crate) mod profile;
 mod program;
 mod quirks;
 mod schedule;
 mod scratch;
 mod select;
 mod self_check;
-mod statistics;
+pub(crate) mod statistics;
 mod steps;
 mod survey;
 #[cfg(test)]
@@ -43,12 +44,7 @@ use std::{
 };
 
 pub use instance::Validation;
-#[doc(hidden)]
-pub use profile::KernelTime;
 pub use select::{DeviceInfo, DeviceType};
-pub use self_check::{Check, CheckOptions};
-#[doc(hidden)]
-pub use statistics::KernelStatistics;
 pub use tune::{Timing, Trial};
 
 use self::{
@@ -59,7 +55,7 @@ use self::{
     lower::Lowered,
     physical::Physical,
     pipelines::Pipelines,
-    profile::Profiler,
+    profile::{KernelTime, Profiler},
     program::{Recording, VulkanProgram},
     schedule::{Command, Pace},
     select::Setting,
@@ -68,8 +64,16 @@ use self::{
     tuning::Tuning,
     variants::{Problem, Variant},
 };
+pub use super::conformance::{Check, CheckOptions};
 use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Transfer};
-use crate::{Error, HostRegion, Result, error::require, graph::Graph, host::os, threads, units::MIB};
+use crate::{
+    Error, HostRegion, Result,
+    error::require,
+    graph::{Graph, Op},
+    host::os,
+    threads,
+    units::MIB,
+};
 
 /// Which Vulkan devices to open, and how.
 #[derive(Clone, Debug)]
@@ -86,8 +90,7 @@ pub struct VulkanOptions {
     /// Which kernels may be used.
     pub kernels: Kernels,
     /// Keeps what the driver says about each pipeline, for [`VulkanBackend::kernel_statistics`].
-    #[doc(hidden)]
-    pub statistics: bool,
+    pub(crate) statistics: bool,
 }
 
 /// Which kernels a device may use.
@@ -194,22 +197,19 @@ impl VulkanBackend {
     }
 
     /// One line on the features that decide which kernels it gets, for a bug report.
-    #[doc(hidden)]
-    pub fn features(&self) -> String {
+    pub(crate) fn features(&self) -> String {
         self.device.physical.hardware.to_string()
     }
 
     /// Times each kernel of the programs that are compiled from now on. They run a little slower.
-    #[doc(hidden)]
-    pub fn start_profile(&self) -> Result<()> {
+    pub(crate) fn start_profile(&self) -> Result<()> {
         require!(self.device.physical.timestamp_bits > 0, "{} has no timestamps to profile with", self.device.name);
         self.profiler.start();
         Ok(())
     }
 
     /// The kernels' times since the last call, longest first.
-    #[doc(hidden)]
-    pub fn take_profile(&self) -> Vec<KernelTime> {
+    pub(crate) fn take_profile(&self) -> Vec<KernelTime> {
         self.profiler.take()
     }
 
@@ -251,11 +251,15 @@ impl Backend for VulkanBackend {
         &self.capabilities
     }
 
-    /// Keeps a reserve for the driver's own needs, and a larger one where it gives no budget.
+    fn supports_op(&self, _: &Op) -> bool {
+        true
+    }
+
     fn supports_cache(&self, _: CacheType) -> bool {
         true
     }
 
+    /// Keeps a reserve for the driver's own needs, and a larger one where it gives no budget.
     fn free_memory(&self) -> usize {
         let Device { physical, held_in_vram, .. } = &*self.device;
         let total = physical.info.memory_bytes;

@@ -31,6 +31,7 @@ pub(super) struct Recording {
     _descriptors: Descriptors,
     /// Keeps the buffers alive.
     list: Vec<Command>,
+    host_writes: Vec<HostRegion>,
     costs: Vec<f64>,
     /// The budget for which dispatches were cut, if any was.
     cut_for: Option<f64>,
@@ -111,6 +112,7 @@ impl Recording {
             commands,
             timestamps,
             _descriptors: descriptors,
+            host_writes: list.iter().flat_map(Command::outputs).filter_map(|it| it.host().ok()).cloned().collect(),
             list,
             costs: segments.iter().map(|segment| segment.cost).collect(),
             cut_for: None,
@@ -131,7 +133,7 @@ impl Recording {
         }
         self.submitted = Instant::now();
         let costs = &self.costs;
-        self.commands.submit(|start| {
+        self.commands.submit(&self.host_writes, |start| {
             let mut left = budget;
             let fitting = costs[start..].iter().take_while(|&cost| {
                 left -= cost;

@@ -31,6 +31,14 @@ impl Command {
         }
     }
 
+    /// What it writes.
+    pub fn outputs(&self) -> &[Buffer] {
+        match self {
+            Self::Copy(transfer) => std::slice::from_ref(&transfer.to),
+            Self::Dispatch(dispatch) => &dispatch.outputs,
+        }
+    }
+
     /// The parts that it must run in, where a submission may cost `budget`.
     pub fn cuts(&self, budget: f64) -> usize {
         let cost = self.as_dispatch().map_or(0.0, |dispatch| dispatch.cost);

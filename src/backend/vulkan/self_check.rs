@@ -4,53 +4,25 @@ use std::{collections::BTreeSet, io::Write};
 
 use super::{VulkanBackend, variants::Variant};
 use crate::{
-    DType, Error, HostRegion, Result,
+    Error, HostRegion, Result,
     backend::{
-        Backend, Buffer, CacheType, Transfer,
-        check::{self, Case, Coverage, Data, Fixture, deviation},
+        Backend, Buffer, Transfer,
+        check::{Case, Coverage, Data, Fixture},
+        conformance::{Check, CheckOptions},
         cpu::CpuBackend,
         import_confirmed, region_alignment,
     },
-    graph::Op,
     units::MIB,
 };
-
-/// Which checks to run. By default, all.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct CheckOptions {
-    /// Only the cases whose name contains this.
-    pub filter: String,
-    /// Of the cases for each weight format, only those for these.
-    pub dtypes: Option<Vec<DType>>,
-    /// Runs most formats in only two kernels, for devices that compile slowly.
-    pub quick: bool,
-}
-
-/// The outcome of one check.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Check {
-    /// What was computed.
-    pub case: String,
-    /// With which kernels.
-    pub variant: String,
-    /// Whether the result was right. An import that the driver refuses passes: loading copes.
-    pub passed: bool,
-    /// The error that was measured, or what went wrong.
-    pub detail: String,
-}
 
 impl VulkanBackend {
     /// Tries the import ladder, and then runs every variant of every kernel against the CPU.
     /// `report` hears of each outcome as it comes.
     pub fn check(&self, options: &CheckOptions, mut report: impl FnMut(Check)) -> Result<()> {
-        let filter = options.filter.as_str();
-        if "import".contains(filter) {
+        if "import".contains(&options.filter) {
             self.check_imports(&mut report)?;
         }
-        let cases = check::table(options.dtypes.as_deref().unwrap_or(DType::ALL), options.quick)?;
-        cases.iter().filter(|case| case.name.contains(filter)).try_for_each(|case| self.check_case(case, &mut report))
+        options.cases()?.iter().try_for_each(|case| self.check_case(case, &mut report))
     }
 
     fn check_case(&self, case: &Case, report: &mut impl FnMut(Check)) -> Result<()> {
@@ -77,17 +49,9 @@ impl VulkanBackend {
                 used.insert(candidates[round % candidates.len()]);
                 candidates[round % candidates.len()]
             });
-            let allowed = tolerance(case, &used);
-            let (passed, detail) = match program.and_then(|mut program| fixture.run(&mut *program)) {
-                Ok(found) => {
-                    let error = deviation(&found, &expected);
-                    (error <= allowed, format!("error {error:.1e}, allowed {allowed:.1e}"))
-                }
-                Err(error @ Error::DeviceLost { .. }) => return Err(error),
-                Err(error) => (false, error.to_string()),
-            };
-            let variant = Vec::from_iter(used.iter().map(Variant::to_string)).join("; ");
-            report(Check { case: case.name.clone(), variant, passed, detail });
+            let found = program.and_then(|mut program| fixture.run(&mut *program));
+            let check = Check::judge(case, found, &expected, tolerance(case, &used))?;
+            report(Check { variant: Vec::from_iter(used.iter().map(Variant::to_string)).join("; "), ..check });
             round += 1;
         }
         Ok(())
@@ -136,17 +100,7 @@ impl VulkanBackend {
 
 /// The deviation that rounding can explain.
 pub(super) fn tolerance<'a>(case: &Case, variants: impl IntoIterator<Item = &'a Variant>) -> f32 {
-    let of_op = |op: &Op| match op {
-        Op::Input { .. } | Op::TopK { .. } => 0.0,
-        // A number that falls the other way when it is cached is off by a whole step of the format.
-        Op::Attention { .. } if case.cache_type == CacheType::Q8_0 => 5e-3,
-        Op::Attention { .. } if case.cache_type == CacheType::Q4_0 => 3e-2,
-        // Vulkan allows its sine this much.
-        Op::Attention { .. } | Op::Angles { .. } => 1e-3,
-        _ => 2e-5,
-    };
-    let ops = case.graph.nodes().iter().map(|node| of_op(&node.op));
-    let products = case.graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. })).count()
-        + 3 * case.graph.mixtures().count();
-    ops.chain(variants.into_iter().map(|it| it.tolerance() * (products.max(1) as f32).sqrt())).fold(0.0, f32::max)
+    // The errors of products in a row add up like a random walk.
+    let growth = (case.factors().len().max(1) as f32).sqrt();
+    variants.into_iter().map(|variant| variant.tolerance() * growth).fold(case.tolerance(), f32::max)
 }

@@ -38,8 +38,7 @@ pub struct KernelStatistics {
 impl VulkanBackend {
     /// Compiles the kernels of an 8B model, dense and with experts, in each of `dtypes`, and returns the driver's account of
     /// them. Nothing runs. The device must have been opened with `statistics`.
-    #[doc(hidden)]
-    pub fn kernel_statistics(&self, dtypes: &[DType], every_variant: bool) -> Result<Vec<KernelStatistics>> {
+    pub(crate) fn kernel_statistics(&self, dtypes: &[DType], every_variant: bool) -> Result<Vec<KernelStatistics>> {
         let name = &self.device.name;
         require!(
             self.device.statistics,

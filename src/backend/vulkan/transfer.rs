@@ -28,14 +28,15 @@ impl Copier {
     pub fn start(&self, device: &Arc<Device>, transfers: &[Transfer]) -> Result<Box<dyn Pending>> {
         let idle = self.idle.lock().pop();
         let mut commands = idle.map_or_else(|| Commands::new(device, Queue::Transfer), Ok)?;
+        let host_writes = Vec::from_iter(transfers.iter().filter_map(|transfer| transfer.to.host().ok()).cloned());
         commands.record(|recorder| {
             transfers.iter().try_for_each(|transfer| recorder.copy(transfer))?;
-            if transfers.iter().any(|transfer| transfer.to.host().is_ok()) {
+            if !host_writes.is_empty() {
                 recorder.publish_copies();
             }
             Ok(())
         })?;
-        commands.submit(|_| usize::MAX)?;
+        commands.submit(&host_writes, |_| usize::MAX)?;
         Ok(Box::new(Copying { commands: Some(commands), _buffers: transfers.to_vec(), copier: self.clone() }))
     }
 }

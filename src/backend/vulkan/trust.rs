@@ -76,8 +76,7 @@ impl Trust {
 
 impl VulkanBackend {
     /// The features that it does without, each with the reason: known quirks, and faults that were found.
-    #[doc(hidden)]
-    pub fn avoided_features(&self) -> Vec<String> {
+    pub(crate) fn avoided_features(&self) -> Vec<String> {
         let known = self.device.physical.traits.quirks().map(|quirk| format!("{}: {}", quirk.feature, quirk.reason));
         let verdict = self.trust.verdict.lock();
         let found = verdict.faulty.iter().map(|(feature, probe)| format!("{feature}: the driver got {probe} wrong"));

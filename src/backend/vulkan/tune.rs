@@ -73,8 +73,7 @@ impl VulkanBackend {
     }
 
     /// Times the kernel variants for a layer of an 8B model, in each format at its batch, and stores nothing.
-    #[doc(hidden)]
-    pub fn time_kernels(&self, layers: &[(DType, usize)], mut report: impl FnMut(Trial)) -> Result<()> {
+    pub(crate) fn time_kernels(&self, layers: &[(DType, usize)], mut report: impl FnMut(Trial)) -> Result<()> {
         let mut graphs = Vec::new();
         for &(dtype, tokens) in layers {
             let mut builder = Builder::new();
@@ -88,8 +87,7 @@ impl VulkanBackend {
     }
 
     /// Where [`tune`](Self::tune) stores its winners.
-    #[doc(hidden)]
-    pub fn tuning_file(&self) -> Option<&Path> {
+    pub(crate) fn tuning_file(&self) -> Option<&Path> {
         self.tuning.path()
     }
 

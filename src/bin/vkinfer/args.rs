@@ -5,9 +5,9 @@ use std::{num::NonZeroUsize, path::Path, sync::Arc};
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 use vkinfer::{
-    DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Plan, Size, Source,
-    SplitMode,
+    DType, Devices, Error, HostCompute, LoadMode, LoadOptions, Model, ModelFile, PinMode, Plan, Source, SplitMode,
     backend::vulkan::{self, Kernels, VulkanBackend, VulkanOptions},
+    internal::Size,
 };
 
 use crate::{kv_cache::CacheArgs, llama_cpp, model_name::ModelName, rope::RopeArgs, terminal};

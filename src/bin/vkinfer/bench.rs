@@ -5,8 +5,9 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vkinfer::{
-    Generated, ModelFile, Size, Source,
-    backend::{Ceilings, cpu::CpuBackend, vulkan::KernelTime},
+    ModelFile, Source,
+    backend::cpu::CpuBackend,
+    internal::{self, Ceilings, Generated, Size, gpu::KernelTime},
 };
 
 use crate::{
@@ -74,10 +75,10 @@ pub fn main(args: Args) -> Result<()> {
     };
     ensure!(!args.profile || !gpus.is_empty(), "--profile needs a Vulkan device");
     // Before the model takes the memory.
-    let of_cpu = gpus.is_empty().then(|| CpuBackend::new().ceilings());
-    let ceilings = gpus.iter().map(|gpu| gpu.ceilings()).chain(of_cpu).collect::<Result<Vec<_>, _>>()?;
+    let of_cpu = gpus.is_empty().then(|| internal::cpu_ceilings(&CpuBackend::new()));
+    let ceilings = gpus.iter().map(|gpu| internal::gpu::ceilings(gpu)).chain(of_cpu).collect::<Result<Vec<_>, _>>()?;
     if args.profile {
-        gpus.iter().try_for_each(|gpu| gpu.start_profile())?;
+        gpus.iter().try_for_each(|gpu| internal::gpu::start_profile(gpu))?;
     }
     let model = args::load(file, args.model.options(&gpus))?;
     let [mut prefill, mut decode] = args.runs.measure(&model, &gpus, &tokens)?;
@@ -100,8 +101,8 @@ pub fn main(args: Args) -> Result<()> {
         prefill_uploaded_bytes: prefill.uploaded_bytes,
         decode_uploaded_bytes: decode.uploaded_bytes,
         expert_hit_rate: decode.hit_rate,
-        prefill_gflops: prefill.tps.map(|rate| rate * info.prefill_flops as f64 / 1e9),
-        decode_gbps: decode.tps.map(|rate| rate * info.decode_bytes as f64 / 1e9),
+        prefill_gflops: prefill.tps.map(|rate| rate * internal::prefill_flops(&info) as f64 / 1e9),
+        decode_gbps: decode.tps.map(|rate| rate * internal::decode_bytes(&info) as f64 / 1e9),
         devices: devices.collect(),
     };
     if args.json { terminal::json(&report) } else { print(&report) }

@@ -14,9 +14,9 @@ use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 use tempfile::{NamedTempFile, TempPath};
 use vkinfer::{
-    Generated, LoadMode, Model, Sampler, Sampling, Size,
+    LoadMode, Model, Sampler, Sampling,
     backend::{Backend, Transfer, vulkan::VulkanBackend},
-    conditions::{Files, resident_bytes},
+    internal::{self, Files, Generated, Size, resident_bytes},
 };
 
 use crate::{
@@ -207,7 +207,7 @@ fn measure(case: Case, args: &ModelArgs, path: &Path, ceilings: &Ceilings) -> Re
     session.feed(&[0])?;
     session.sample(&mut Sampler::new(&Sampling::greedy())?)?;
     let first_token_s = load_s + start.elapsed().as_secs_f64();
-    model.verify(path)?;
+    internal::verify(&model, path)?;
 
     let plan = model.plan();
     let in_ram =

@@ -4,8 +4,8 @@ use std::env::consts::{ARCH, OS};
 
 use anyhow::{Result, ensure};
 use vkinfer::{
-    Size,
     backend::vulkan::{self, Check, CheckOptions, Validation},
+    internal::{self, Size},
 };
 
 use crate::{
@@ -51,8 +51,8 @@ pub fn main(args: Args) -> Result<()> {
             Size(info.memory_bytes),
             info.driver
         );
-        out!("\n{}\n  {}", terminal::escape(&title), gpu.features())?;
-        for avoided in gpu.avoided_features() {
+        out!("\n{}\n  {}", terminal::escape(&title), internal::gpu::features(&gpu))?;
+        for avoided in internal::gpu::avoided_features(&gpu) {
             out!("  runs without {avoided}")?;
         }
         let spinner = indicatif::ProgressBar::new_spinner();

@@ -1,7 +1,7 @@
 //! `vkinfer devices`
 
 use anyhow::Result;
-use vkinfer::{Error, Size, backend::vulkan};
+use vkinfer::{Error, backend::vulkan, internal::Size};
 
 use crate::{
     args::DeviceArgs,

@@ -7,7 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use vkinfer::{Size, Tokenizer, decode_text};
+use vkinfer::{
+    Tokenizer,
+    internal::{Size, decode_text},
+};
 
 use crate::{WrongUsage, model_name::ModelName};
 

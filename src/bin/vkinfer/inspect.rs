@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::{Value as Json, json};
-use vkinfer::{Inspection, Size};
+use vkinfer::internal::{Inspection, Size};
 
 use crate::{
     hints,

@@ -6,8 +6,9 @@ use vkinfer::{
     DType,
     backend::{
         Backend,
-        vulkan::{self, KernelStatistics},
+        vulkan::{self},
     },
+    internal::{self, gpu::KernelStatistics},
 };
 
 use crate::{
@@ -47,10 +48,11 @@ struct Report {
 
 pub fn main(args: Args) -> Result<()> {
     let mut options = args.devices.options();
-    options.statistics = true;
+    internal::gpu::keep_statistics(&mut options);
     let mut reports = Vec::new();
     for gpu in vulkan::open(&options)? {
-        let mut kernels = gpu.kernel_statistics(args.formats.dtypes.as_deref().unwrap_or(DType::ALL), args.all)?;
+        let mut kernels =
+            internal::gpu::kernel_statistics(&gpu, args.formats.dtypes.as_deref().unwrap_or(DType::ALL), args.all)?;
         kernels.retain(|it| it.kernel.contains(&args.filter));
         kernels.iter_mut().filter(|_| !args.assembly).for_each(|it| it.assembly.clear());
         reports.push(Report { device: gpu.capabilities().name.clone(), kernels });

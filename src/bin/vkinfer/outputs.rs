@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, bail};
 use clap::ArgMatches;
 use same_file::Handle;
-use vkinfer::{SETTINGS_FILES, hub::Hub};
+use vkinfer::{hub::Hub, internal::SETTINGS_FILES};
 
 /// The flags of any command that name a file to write, and to read.
 const OUTPUTS: [&str; 2] = ["trace", "out"];

@@ -1,7 +1,7 @@
 //! `vkinfer plan`
 
 use anyhow::Result;
-use vkinfer::Size;
+use vkinfer::internal::Size;
 
 use crate::{
     args::{ModelArgs, cpu_notice},

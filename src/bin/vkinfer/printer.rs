@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
-use vkinfer::{REASONING_MARKERS, Tokenizer};
+use vkinfer::{Tokenizer, internal::REASONING_MARKERS};
 
 use crate::terminal;
 

@@ -3,7 +3,10 @@
 use std::{num::NonZeroUsize, time::Instant};
 
 use anyhow::{Result, ensure};
-use vkinfer::{Error, Model, Sampler, Sampling, Session, backend::vulkan::KernelTime};
+use vkinfer::{
+    Error, Model, Sampler, Sampling, Session,
+    internal::{self, gpu::KernelTime},
+};
 
 use crate::args::Gpus;
 
@@ -78,14 +81,14 @@ impl Runs {
             return Ok(Phase::default());
         }
         let mut greedy = Sampler::new(&Sampling::greedy())?;
-        let profiles = || Vec::from_iter(gpus.iter().map(|gpu| gpu.take_profile()));
+        let profiles = || Vec::from_iter(gpus.iter().map(|gpu| internal::gpu::take_profile(gpu)));
         let mut run = |tokens: &[u32]| -> Result<_, Error> {
             session.rewind(self.depth as usize);
             for tokens in tokens.chunks(step) {
                 session.feed(tokens)?;
                 session.sample(&mut greedy)?;
             }
-            Ok(session.traffic())
+            Ok(internal::traffic(session))
         };
         let before = run(&tokens[..step])?;
         profiles();

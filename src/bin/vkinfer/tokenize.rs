@@ -1,7 +1,7 @@
 //! `vkinfer tokenize`
 
 use anyhow::Result;
-use vkinfer::Tokenizer;
+use vkinfer::internal::{self};
 
 use crate::{input, model_name::ModelName, terminal::out};
 
@@ -13,6 +13,6 @@ pub struct Args {
 
 pub fn main(Args { model }: Args) -> Result<()> {
     input::claim_stdin(&model, "the text", "give the model as a file")?;
-    let tokenizer = Tokenizer::open_with(model.header_source()?, model.pre_tokenizer.as_deref())?;
+    let tokenizer = internal::open_tokenizer(model.header_source()?, model.pre_tokenizer.as_deref())?;
     Ok(out!("{}", serde_json::to_string(&tokenizer.encode_with_controls(&input::read_stdin()?)?)?)?)
 }

@@ -7,6 +7,7 @@ use vkinfer::{
         Backend,
         vulkan::{self, Trial},
     },
+    internal::{self},
 };
 
 use crate::{
@@ -39,7 +40,7 @@ pub fn main(args: Args) -> Result<()> {
             }
         })?;
         printed?;
-        match gpu.tuning_file() {
+        match internal::gpu::tuning_file(gpu) {
             Some(path) => terminal::note(format_args!("stored in {}", path.display())),
             None => tracing::warn!("nothing was stored, since there is no cache folder; set VKINFER_CACHE"),
         }

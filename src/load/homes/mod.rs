@@ -11,10 +11,11 @@ use super::{
     windows::Span,
 };
 use crate::{
-    Error, HostRegion, PinMode, Result, Size,
+    Error, HostRegion, PinMode, Result,
     backend::{Buffer, Shard},
     graph::Weight,
     plan::{Packing, Placement, Rung, Share},
+    units::Size,
 };
 
 /// One device's shards, by weight id.

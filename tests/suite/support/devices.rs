@@ -88,6 +88,9 @@ pub struct Altered {
     pub host_memory: usize,
     pub speed: Option<f64>,
     pub imports: Imports,
+    /// The operations that it declares it lacks. Without this it declares nothing, like a backend of version 0.1.0.
+    pub lacks: Option<fn(&Op) -> bool>,
+    pub forgets_position: bool,
     /// Like RADV, whose submissions walk the pages of the imports that they name.
     pub imports_slow_copies: bool,
     /// Hears how many steps have been submitted, before each.
@@ -116,6 +119,8 @@ impl Altered {
             capabilities,
             memory,
             imports,
+            lacks: Some(|_| false),
+            forgets_position: false,
             host_memory: usize::MAX,
             speed: None,
             imports_slow_copies: false,
@@ -158,24 +163,69 @@ pub fn cards(memories: &[usize]) -> Vec<Arc<Altered>> {
     memories.iter().map(|&memory| Altered::card(memory, |_| {})).collect()
 }
 
-struct Overheard(Box<dyn Program>, Box<dyn Fn() + Send>);
+/// Has every default of the trait.
+struct Undeclared;
+
+impl Backend for Undeclared {
+    fn capabilities(&self) -> &Capabilities {
+        unreachable!()
+    }
+
+    fn free_memory(&self) -> usize {
+        unreachable!()
+    }
+
+    fn allocate(&self, _: usize) -> Result<Buffer> {
+        unreachable!()
+    }
+
+    fn allocate_host(&self, _: usize) -> Result<Buffer> {
+        unreachable!()
+    }
+
+    fn import(&self, _: &HostRegion) -> Result<Buffer> {
+        unreachable!()
+    }
+
+    fn copy(&self, _: &[Transfer]) -> Result<Box<dyn Pending>> {
+        unreachable!()
+    }
+
+    fn scratch_bytes(&self, _: &Graph, _: usize) -> usize {
+        unreachable!()
+    }
+
+    fn compile(&self, _: &Graph, _: &Bindings) -> Result<Box<dyn Program>> {
+        unreachable!()
+    }
+}
+
+struct Overheard {
+    program: Box<dyn Program>,
+    listener: Box<dyn Fn() + Send>,
+    forgets_position: bool,
+}
 
 impl Pending for Overheard {
     fn wait(&mut self) -> Result<()> {
-        self.0.wait()
+        self.program.wait()
     }
 }
 
 impl Program for Overheard {
     fn submit(&mut self, step: Step<'_>) -> Result<()> {
-        self.1();
-        self.0.submit(step)
+        (self.listener)();
+        self.program.submit(if self.forgets_position { Step::new(0, step.tokens) } else { step })
     }
 }
 
 impl Backend for Altered {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
+    }
+
+    fn supports_op(&self, op: &Op) -> bool {
+        self.lacks.map_or_else(|| Undeclared.supports_op(op), |lacks| !lacks(op))
     }
 
     fn free_memory(&self) -> usize {
@@ -254,6 +304,7 @@ impl Backend for Altered {
         self.programs.lock().unwrap().push((bindings.tokens, products));
         let (submitted, listener) = (self.submitted.clone(), self.on_submit.clone());
         let count = move || listener.iter().for_each(|listener| listener(submitted.fetch_add(1, Relaxed) + 1));
-        Ok(Box::new(Overheard(self.inner.compile(graph, bindings)?, Box::new(count))))
+        let program = self.inner.compile(graph, bindings)?;
+        Ok(Box::new(Overheard { program, listener: Box::new(count), forgets_position: self.forgets_position }))
     }
 }

@@ -1,12 +1,16 @@
-//! Tiny models of each architecture as safetensors folders, with the logits that `transformers` gives.
+//! Tiny models of each architecture as safetensors folders and as GGUFs, with the logits that `transformers` gives.
 
 use std::fs;
 
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
-use vkinfer::{LoadOptions, Model};
+use vkinfer::{LoadOptions, Model, Source};
 
-use super::{assert_within, logits};
+use super::{
+    assert_within,
+    gguf::{self, Gguf, Tensor},
+    logits,
+};
 
 const VOCABULARY: usize = 40;
 const POSITIONS: [usize; 3] = [0, 11, 23];
@@ -15,11 +19,23 @@ fn cases() -> Map<String, Value> {
     serde_json::from_str(include_str!("../../data/architectures.json")).unwrap()
 }
 
+fn setting(value: &Value) -> gguf::Value {
+    match value {
+        Value::Bool(flag) => gguf::Value::Bool(*flag),
+        Value::String(text) => text.as_str().into(),
+        Value::Array(items) => gguf::Value::List(items.iter().map(setting).collect()),
+        number if number.is_u64() => gguf::Value::U32(number.as_u64().unwrap() as u32),
+        number => gguf::Value::F32(number.as_f64().unwrap() as f32),
+    }
+}
+
 pub struct Family {
     pub name: String,
     pub folder: TempDir,
     pub configs: Vec<Value>,
     expected: Vec<f32>,
+    /// Those of all tensors, one after another.
+    numbers: Vec<f32>,
 }
 
 impl Family {
@@ -42,9 +58,33 @@ impl Family {
         let file = [&header.len().to_le_bytes(), header.as_bytes(), &data].concat();
         fs::write(folder.path().join("model.safetensors"), file).unwrap();
         let (configs, expected) = serde_json::from_value(json!([case["configs"], case["logits"]])).unwrap();
-        let it = Self { name: name.into(), folder, configs, expected };
+        let it = Self { name: name.into(), folder, configs, expected, numbers: bytemuck::pod_collect_to_vec(&data) };
         it.configure(&it.configs[0]);
         it
+    }
+
+    /// As llama.cpp's converter writes it.
+    pub fn gguf(&self) -> Gguf {
+        let converted = &cases()[&self.name]["gguf"];
+        let mut file = Gguf::new();
+        for (key, value) in converted["settings"].as_object().unwrap() {
+            file = file.with(key, setting(value));
+        }
+        for (name, tensor) in converted["tensors"].as_object().unwrap() {
+            let numbers: Vec<f32> = serde_json::from_value(tensor["numbers"].clone()).unwrap_or_else(|_| {
+                let runs: Vec<(usize, usize)> = serde_json::from_value(tensor["runs"].clone()).unwrap();
+                let plus = tensor["plus"].as_f64().unwrap() as f32;
+                runs.into_iter().flat_map(|(start, len)| &self.numbers[start..][..len]).map(|it| it + plus).collect()
+            });
+            let shape = serde_json::from_value(tensor["shape"].clone()).unwrap();
+            file.tensors.push(Tensor {
+                name: name.clone(),
+                type_id: 0,
+                shape,
+                bytes: bytemuck::pod_collect_to_vec(&numbers),
+            });
+        }
+        file
     }
 
     pub fn configure(&self, config: &Value) {
@@ -55,11 +95,15 @@ impl Family {
         (0..24).map(|index| (index * index * 7 + 3) % VOCABULARY as u32).collect()
     }
 
-    /// With a context between the two original ones of the Phi models.
     pub fn load(&self, options: &LoadOptions) -> Model {
+        self.load_from(self.folder.path().into(), options)
+    }
+
+    /// With a context between the two original ones of the Phi models.
+    pub fn load_from(&self, source: Source, options: &LoadOptions) -> Model {
         let mut options = options.clone();
         options.context = Some(32);
-        Model::load(self.folder.path(), &options).unwrap_or_else(|error| panic!("{}: {error}", self.name))
+        Model::load(source, &options).unwrap_or_else(|error| panic!("{}: {error}", self.name))
     }
 
     #[track_caller]

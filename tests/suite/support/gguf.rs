@@ -6,6 +6,7 @@ use vkinfer::DType;
 
 #[derive(Clone)]
 pub enum Value {
+    Bool(bool),
     U16(u16),
     U32(u32),
     U64(u64),
@@ -23,6 +24,7 @@ impl From<&str> for Value {
 impl Value {
     fn kind(&self) -> u32 {
         match self {
+            Self::Bool(_) => 7,
             Self::U16(_) => 2,
             Self::U32(_) => 4,
             Self::F32(_) => 6,
@@ -34,6 +36,7 @@ impl Value {
 
     fn bytes(&self) -> Vec<u8> {
         match self {
+            Self::Bool(it) => vec![u8::from(*it)],
             Self::U16(it) => it.to_le_bytes().into(),
             Self::U32(it) => it.to_le_bytes().into(),
             Self::U64(it) => it.to_le_bytes().into(),

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, IsTerminal};
 use anyhow::{Result, anyhow, ensure};
 use encoding_rs::{Decoder, DecoderResult, UTF_8};
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
-use vkinfer::NotText;
+use vkinfer::internal::NotText;
 
 use crate::input::{self, STDIN};
 

@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::Value;
-use vkinfer::conditions::available_memory;
+use vkinfer::internal::available_memory;
 
 use self::child::{Outcome, Status};
 use crate::{args::DeviceArgs, terminal};

@@ -10,9 +10,9 @@ use std::{
 use anyhow::Result;
 use serde_json::{Value, json};
 use vkinfer::{
-    Devices, Generated, HostCompute, LoadOptions, Model, ModelFile, Source,
+    Devices, HostCompute, LoadOptions, Model, ModelFile, Source,
     backend::{Backend, vulkan::VulkanBackend},
-    conditions::available_memory,
+    internal::{self, Generated, available_memory},
 };
 
 use super::parts::{found, peak_flops};
@@ -45,7 +45,7 @@ pub fn load(gpu: &Arc<VulkanBackend>, limit: Duration) -> Result<()> {
         let start = Instant::now();
         let model = Model::load(source, &options)?;
         let seconds = start.elapsed().as_secs_f64();
-        model.verify(Source::seekable(generated.reader()))?;
+        internal::verify(&model, Source::seekable(generated.reader()))?;
         let rung = model.plan().devices.first().map(|device| device.rung);
         let gbps = generated.bytes() as f64 / seconds / 1e9;
         found(json!({"loads": [{"source": name, "import": rung, "seconds": seconds, "gbps": gbps}]}));
@@ -59,7 +59,7 @@ pub fn dense(gpu: &Arc<VulkanBackend>, limit: Duration) -> Result<()> {
     found(describe(generated, runs));
     found(measure(gpu, generated, runs, &options(gpu))?);
     // By now the kernels have been tried.
-    found(json!({"runs_without": gpu.avoided_features()}));
+    found(json!({"runs_without": internal::gpu::avoided_features(gpu)}));
     Ok(())
 }
 
@@ -84,13 +84,13 @@ pub fn mixture(gpu: &Arc<VulkanBackend>, limit: Duration) -> Result<()> {
 
 /// As many layers of `whole` as fit in `room`, and as take about half of `limit`. `None` if that is too few.
 fn sized(gpu: &VulkanBackend, whole: Generated, room: usize, limit: Duration) -> Result<Option<(Generated, Runs)>> {
-    let ceilings = gpu.ceilings()?;
+    let ceilings = internal::gpu::ceilings(gpu)?;
     // Kernels reach a part of a ceiling.
     let flops = peak_flops(gpu, ceilings.flops)? / 4.0;
     let read_rate = ceilings.read_bytes_per_second / 2.0;
     let info = ModelFile::open(Source::seekable(whole.reader()))?.info();
-    let prefill = f64::from(USUAL_RUNS.n_prompt) * info.prefill_flops as f64 / flops;
-    let decode = f64::from(USUAL_RUNS.n_gen) * info.decode_bytes as f64 / read_rate;
+    let prefill = f64::from(USUAL_RUNS.n_prompt) * internal::prefill_flops(&info) as f64 / flops;
+    let decode = f64::from(USUAL_RUNS.n_gen) * internal::decode_bytes(&info) as f64 / read_rate;
     let seconds = whole.bytes() as f64 / LOAD_RATE + (1 + USUAL_RUNS.repetitions.get()) as f64 * (prefill + decode);
     let affordable = (whole.bytes() as f64 * limit.as_secs_f64() / 2.0 / seconds) as usize;
     Ok(whole.shortened().find(|it| it.bytes() <= room.min(affordable)).map(|it| (it, USUAL_RUNS)))
@@ -109,9 +109,9 @@ fn measure(gpu: &Arc<VulkanBackend>, generated: Generated, runs: Runs, options: 
     let mut row = json!({
         "ready_seconds": ready,
         "prefill_tps": prefill.tps,
-        "prefill_gflops": prefill.tps.map(|rate| rate * info.prefill_flops as f64 / 1e9),
+        "prefill_gflops": prefill.tps.map(|rate| rate * internal::prefill_flops(&info) as f64 / 1e9),
         "decode_tps": decode.tps,
-        "decode_gbps": decode.tps.map(|rate| rate * info.decode_bytes as f64 / 1e9),
+        "decode_gbps": decode.tps.map(|rate| rate * internal::decode_bytes(&info) as f64 / 1e9),
     });
     if model.plan().host_bytes > 0 {
         row["pinned_bytes"] = json!(model.plan().devices.first().and_then(|device| device.pinned_bytes));

@@ -8,10 +8,9 @@ use vkinfer::{
     DType,
     backend::{
         Backend,
-        latency::{RoundTrip, SubmissionCosts},
         vulkan::{self, CheckOptions, VulkanBackend, VulkanOptions},
     },
-    conditions::available_memory,
+    internal::{self, RoundTrip, SubmissionCosts, available_memory},
 };
 
 use super::{Part, models};
@@ -42,7 +41,7 @@ pub fn run(part: Part, options: &VulkanOptions, limit: Duration) -> Result<()> {
     }
     match (part, &vulkan::open(options)?[..]) {
         (Part::Properties, [gpu]) => {
-            found(gpu.facts());
+            found(internal::gpu::facts(gpu));
             Ok(())
         }
         (Part::Imports, [gpu]) => imports(gpu),
@@ -90,11 +89,11 @@ fn imports(gpu: &VulkanBackend) -> Result<()> {
 
 fn ceilings(gpu: &Arc<VulkanBackend>) -> Result<()> {
     found(json!({"upload_gbps": copy_rate(std::slice::from_ref(gpu))? / 1e9}));
-    let plain = gpu.ceilings()?;
+    let plain = internal::gpu::ceilings(gpu)?;
     let arithmetic = |(kind, rate): (&str, f64)| found(json!({"arithmetic": [{"kind": kind, "gflops": rate / 1e9}]}));
     found(json!({"read_gbps": plain.read_bytes_per_second / 1e9}));
     arithmetic(("f32", plain.flops));
-    gpu.matrix_ceilings()?.into_iter().for_each(arithmetic);
+    internal::gpu::matrix_ceilings(gpu)?.into_iter().for_each(arithmetic);
     Ok(())
 }
 
@@ -124,13 +123,13 @@ fn check(gpu: &VulkanBackend) -> Result<()> {
 
 /// The operations a second of the fastest arithmetic that the device has.
 pub fn peak_flops(gpu: &VulkanBackend, in_f32: f64) -> Result<f64> {
-    Ok(gpu.matrix_ceilings()?.into_iter().map(|(_, rate)| rate).fold(in_f32, f64::max))
+    Ok(internal::gpu::matrix_ceilings(gpu)?.into_iter().map(|(_, rate)| rate).fold(in_f32, f64::max))
 }
 
 fn kernels(gpu: &VulkanBackend) -> Result<()> {
-    let ceilings = gpu.ceilings()?;
+    let ceilings = internal::gpu::ceilings(gpu)?;
     let peak = peak_flops(gpu, ceilings.flops)?;
-    Ok(gpu.time_kernels(&LAYERS, |trial| {
+    Ok(internal::gpu::time_kernels(gpu, &LAYERS, |trial| {
         for (index, candidate) in trial.candidates.iter().enumerate() {
             // A candidate that failed, or was wrong, has no time.
             let read = candidate.seconds.map(|seconds| trial.bytes as f64 / seconds);

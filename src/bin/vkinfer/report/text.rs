@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use vkinfer::Size;
+use vkinfer::internal::Size;
 
 use super::{Report, Section, child::Status};
 use crate::terminal::{self, escape, out};
