@@ -69,7 +69,9 @@ fn modules() -> Result<Vec<Module>> {
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "to_bytes" => &[false, true],
+            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" => {
+                &[false, true]
+            }
             "to_halves" => &[true],
             name if name.contains("cooperative") => &[true],
             _ => &[false],

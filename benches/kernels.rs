@@ -5,7 +5,7 @@
 use vkinfer::{
     DType, Result,
     backend::{Backend, vulkan},
-    internal::{self},
+    internal,
 };
 
 fn main() -> Result<()> {

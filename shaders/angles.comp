@@ -7,6 +7,7 @@ PARAMETERS(uint tokens; uint pairs; float magnitude;);
 INPUT(0, float, turns_per_position);
 STEP_INPUT(2);
 OUTPUT(0, vec2, results);
+#include "include/step.glsl"
 
 void main() {
     const uint token = THREAD_INDEX / p.pairs, pair = THREAD_INDEX % p.pairs;
@@ -14,7 +15,7 @@ void main() {
     float frequency = turns_per_position[pair];
     if (VECTOR_FORMAT != NO_VECTOR) frequency /= vector_entry(0, pair);
     // Vulkan promises an accurate sine only from -pi to pi, so whole turns are taken out first.
-    const float turns = float(step_.position + token) * frequency;
+    const float turns = float(position_of(token)) * frequency;
     const float angle = (turns - roundEven(turns)) * 6.283185307179586;
     results[THREAD_INDEX] = p.magnitude * vec2(cos(angle), sin(angle));
 }

@@ -30,7 +30,7 @@ const bool NEW_HEADS = VECTOR_FORMAT != NO_VECTOR;
 
 // Whether a query takes this key from the cache.
 bool sees(uint position, uint key) {
-    return (NEW_HEADS ? key < position : key <= position) && key >= first_seen(position);
+    return (NEW_HEADS ? key < position : key <= position) && key >= first_seen(position) && is_in_shard(min(key, position));
 }
 
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
@@ -71,15 +71,16 @@ void attend(uint key_head, uint first_query, uint first_key, uint last) {
 }
 
 void main() {
-    const uint span = SPLIT ? QUERIES : QUERIES * TEAMS, blocks = CEIL_DIV(p.tokens * GROUP, span);
-    const uint key_head = GROUP_INDEX % KEY_HEADS, block = GROUP_INDEX / KEY_HEADS % blocks;
-    const uint first_query = block * span + (SPLIT ? 0 : team() * QUERIES);
-    const uint last = query_position(block * span + span - 1);
-    const uint start = first_seen(SPLIT ? step_.position : query_position(block * span));
-    const uint length = step_.position + p.tokens - start;
+    find_span();
+    const uint together = SPLIT ? QUERIES : QUERIES * TEAMS, blocks = CEIL_DIV(p.tokens * GROUP, together);
+    const uint key_head = span_group % KEY_HEADS, block = span_group / KEY_HEADS % blocks;
+    const uint first_query = block * together + (SPLIT ? 0 : team() * QUERIES);
+    const uint last = query_position(block * together + together - 1);
+    const uint start = first_seen(SPLIT ? span_position : query_position(block * together));
+    const uint length = span_position + p.tokens - start;
 
     const uint share = SPLIT ? keys_per_split(length, p.splits) : last + 1 - start;
-    const uint first_split = SPLIT ? GROUP_INDEX / KEY_HEADS / blocks * TEAMS : 0;
+    const uint first_split = SPLIT ? span_group / KEY_HEADS / blocks * TEAMS : 0;
     const uint split = SPLIT ? first_split + team() : 0;
     if (first_split * share >= length) return;
 
@@ -103,7 +104,9 @@ void main() {
 
     if (split * share >= length) return;
     UNROLLED(query, QUERIES) if (is_query(first_query + query)) {
-        const uint row = split * p.tokens * KEY_HEADS * GROUP + query_row(key_head, first_query + query);
+        uint row = query_row(key_head, first_query + query);
+        // Partial results count from the dispatch's first token.
+        if (SPLIT) row += (p.shard * p.splits + split) * p.rows - p.first_token * KEY_HEADS * GROUP;
         const float factor = SPLIT ? 1.0 : 1.0 / totals[query];
         UNROLLED(i, OWN) UNROLLED(side, 2) if (owns(i)) {
             results[(row * EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;

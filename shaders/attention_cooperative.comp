@@ -41,7 +41,7 @@ void stage_queries(uint key_head, uint first_query) {
 // Keys after `last` are masked. They may hold anything, so `last` is read in their place.
 uvec4 read_halves(uint which, uint key, uint last, uint key_head, uint eight) {
     if (QUANTISED_CACHE) return pack_eight(read_cache(which, min(key, last), key_head, eight));
-    const uint at = cache_row(min(key, last)) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
+    const uint at = cached_row(min(key, last)) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + eight;
     return which == KEYS ? key_halves[at] : value_halves[at];
 }
 
@@ -135,7 +135,8 @@ void add_values() {
 }
 
 void main() {
-    const uint key_head = GROUP_INDEX % KEY_HEADS, first_query = GROUP_INDEX / KEY_HEADS * TEAMS;
+    find_span();
+    const uint key_head = span_group % KEY_HEADS, first_query = span_group / KEY_HEADS * TEAMS;
     const uint query = first_query + gl_SubgroupID * MATRIX_M + gl_SubgroupInvocationID / LANES;
     const uint last = query_position(first_query + TEAMS - 1);
     stage_queries(key_head, first_query);

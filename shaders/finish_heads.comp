@@ -19,6 +19,7 @@ INPUT(4, float, values);
 OUTPUT(0, uint, query_words);
 OUTPUT(1, uint, key_words);
 OUTPUT(2, uint, value_words);
+#include "include/step.glsl"
 
 float raw(uint part, uint at) {
     if (part == 0) return queries[at];
@@ -62,7 +63,7 @@ void main() {
         if (part == 0 || CACHE_BITS < 16) {
             UNROLLED(side, 2) store(part, row + head + 2 * pair + side, floatBitsToUint(both[side]));
         } else {
-            store(part, (cache_row(step_.position + token) * width + head) / 2 + pair, pack_nearest(both));
+            store(part, (cache_row_of(token) * width + head) / 2 + pair, pack_nearest(both));
         }
     }
 }

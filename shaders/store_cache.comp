@@ -4,12 +4,13 @@
 #include "include/common.glsl"
 #include "include/cache.glsl"
 
-PARAMETERS(uint tokens;);
+PARAMETERS(uint tokens; uint shard;);
 INPUT(0, vec2, keys);
 INPUT(1, vec2, values);
 STEP_INPUT(2);
 OUTPUT(0, uint, key_words);
 OUTPUT(1, uint, value_words);
+#include "include/step.glsl"
 
 const uint SPAN = QUANTISED_CACHE ? 32 : 2;
 
@@ -59,7 +60,8 @@ void store_nibbles(uint which, uint first_pair, uint position, uint column) {
 void main() {
     const uint token = THREAD_INDEX / (COLUMNS / SPAN), column = THREAD_INDEX % (COLUMNS / SPAN) * SPAN;
     if (token >= p.tokens) return;
-    const uint position = cache_row(step_.position + token), first_pair = THREAD_INDEX * (SPAN / 2);
+    const uint position = cache_row_of(token) - p.shard * SHARD_ROWS, first_pair = THREAD_INDEX * (SPAN / 2);
+    if (SHARD_ROWS != 0 && position >= SHARD_ROWS) return;
     UNROLLED(which, 2) {
         if (CACHE_BITS == 4) store_nibbles(which, first_pair, position, column);
         else if (CACHE_BITS == 8) store_bytes(which, first_pair, position, column);

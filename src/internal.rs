@@ -2,14 +2,14 @@
 //!
 //! **None of this is part of the interface.** Any release may change or remove it.
 
-use crate::{Model, ModelInfo, Result, Session, Source, Tokenizer, backend::cpu::CpuBackend};
+use crate::{Engine, Model, ModelInfo, Result, Session, Source, Tokenizer, backend::cpu::CpuBackend};
 pub use crate::{
+    api::{Inspection, TypeTotal},
     backend::{
         ceilings::Ceilings,
         latency::{RoundTrip, SubmissionCosts},
     },
-    inspection::{Inspection, TypeTotal},
-    offload::Traffic,
+    exec::Traffic,
     source::{NotText, SETTINGS_FILES, decode_text},
     text::REASONING_MARKERS,
     units::Size,
@@ -38,6 +38,10 @@ pub fn prefill_flops(info: &ModelInfo) -> usize {
 
 pub fn traffic(session: &Session) -> Traffic {
     session.traffic()
+}
+
+pub fn engine_traffic(engine: &Engine) -> Traffic {
+    engine.traffic()
 }
 
 pub fn cpu_ceilings(cpu: &CpuBackend) -> Result<Ceilings> {

@@ -12,9 +12,9 @@
 //! # Ok::<(), vkinfer::Error>(())
 //! ```
 //!
-//! A model comes from any [`Source`], and is placed by [`LoadOptions`]. The library prints nothing:
-//! it emits `tracing` spans and events. [`graph`] and [`backend`] are for those who bring a device of
-//! their own, or want the kernels without a model.
+//! A model comes from any [`Source`], and is placed by [`LoadOptions`]. A [`Session`] is one sequence, and an
+//! [`Engine`] runs many at once. The library prints nothing: it emits `tracing` spans and events. [`graph`] and
+//! [`backend`] are for those who bring a device of their own, or want the kernels without a model.
 //!
 //! The hidden module `internal` serves the command line, and is no part of the interface.
 
@@ -32,41 +32,46 @@ macro_rules! opaque_debug {
     )+};
 }
 
+mod api;
 mod arch;
 pub mod backend;
+mod cache;
+mod engine;
 mod error;
+mod exec;
 mod format;
 #[cfg(feature = "cli")]
 mod generated;
 pub mod graph;
 mod host;
-mod inspection;
 #[doc(hidden)]
 pub mod internal;
 mod load;
-mod loader;
-mod model;
-mod offload;
+mod network;
 mod options;
 mod plan;
+mod progress;
 mod quant;
-mod session;
+mod sample;
 mod source;
 mod text;
 mod threads;
-mod tune_split;
+mod tune;
 mod units;
 
+pub use api::{
+    Canceller, Engine, EngineOptions, Generation, Model, ModelFile, ModelInfo, Session, SplitTrial, tune_split,
+};
 pub use arch::{RopeOptions, RopeScaling};
+pub use engine::{EngineStats, Event, Request, RequestId};
 pub use error::{Error, Result};
 pub use host::{HostRegion, ReadGuard, WriteGuard};
-pub use model::{Model, ModelFile, ModelInfo};
-pub use options::{Devices, HostCompute, LoadMode, LoadOptions, OnProgress, PinMode, Progress, SplitMode};
+pub use options::{Devices, HostCompute, LoadMode, LoadOptions, PinMode, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung};
+pub use progress::{OnProgress, Progress};
 pub use quant::DType;
-pub use session::{Canceller, ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session, StopReason};
+pub use sample::{ControlTokens, GenerateOptions, Logprobs, Sampler, Sampling, StopReason};
 pub use source::Source;
 #[cfg(feature = "hub")]
 pub use source::hub;
 pub use text::{Message, Tokenizer};
-pub use tune_split::{SplitTrial, tune_split};

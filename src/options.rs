@@ -1,11 +1,11 @@
 //! How a model is placed and loaded.
 
-use std::{fmt, ops::ControlFlow, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use serde::Serialize;
 
 use crate::{
-    Result,
+    OnProgress, Result,
     backend::{Backend, CacheType, cpu::CpuBackend, vulkan},
     threads,
 };
@@ -36,6 +36,8 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// How many sessions at once the plan leaves room for. By default one.
     pub sessions: usize,
+    /// How many sequences an [`Engine`](crate::Engine) runs at once. They share the context's positions. By default one.
+    pub parallel: usize,
     /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit.
     pub batch: Option<usize>,
     /// How keys and values are stored.
@@ -70,6 +72,7 @@ impl Default for LoadOptions {
             host_compute: HostCompute::default(),
             context: None,
             sessions: 1,
+            parallel: 1,
             batch: None,
             cache_type: CacheType::default(),
             vram_budget: Vec::new(),
@@ -192,37 +195,3 @@ macro_rules! display_in_lowercase {
     )+};
 }
 display_in_lowercase!(LoadMode, SplitMode, PinMode, HostCompute);
-
-/// How far a load, a download or a prompt is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// Bytes so far, or tokens of a prompt.
-    pub done: usize,
-    /// The same in all.
-    pub total: usize,
-}
-
-/// Hears of [`Progress`], from any thread but never from two at once.
-#[derive(Clone)]
-pub struct OnProgress(Arc<dyn Fn(Progress) -> ControlFlow<()> + Send + Sync>);
-
-impl OnProgress {
-    /// Returning `Break` ends the work with [`Error::Cancelled`](crate::Error::Cancelled).
-    pub fn new(callback: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(callback))
-    }
-
-    pub(crate) fn report(&self, done: usize, total: usize) -> Result<()> {
-        match self.0(Progress { done, total }) {
-            ControlFlow::Continue(()) => Ok(()),
-            ControlFlow::Break(()) => Err(crate::Error::Cancelled),
-        }
-    }
-}
-
-impl fmt::Debug for OnProgress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("OnProgress")
-    }
-}

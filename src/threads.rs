@@ -1,7 +1,8 @@
-//! Threads that may fail to start: short-lived ones that wait on a disk or a driver, and a pool that computes.
+//! Threads that may fail to start: some that wait on a disk or a driver, and a pool that computes.
 
 use std::{panic, sync::LazyLock, thread};
 
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 use crate::{Error, Result};
@@ -45,6 +46,46 @@ pub(crate) fn each<I: Send, T: Send>(
         let threads: Vec<_> = items.map(|item| spawn(scope, || work(item))).collect();
         first.map(&work).into_iter().chain(threads.into_iter().map(|thread| join(thread?))).collect()
     });
+    all_or_cause(results)
+}
+
+/// Like [`each`], on threads that last, for work that comes many times a second.
+pub(crate) struct Crew(Option<ThreadPool>);
+
+impl Crew {
+    /// For so many items, of which the caller takes the first.
+    pub fn new(name: &'static str, items: usize) -> Result<Self> {
+        let builder = ThreadPoolBuilder::new().thread_name(move |i| format!("vkinfer-{name}-{i}"));
+        let pool = (items > 1).then(|| builder.num_threads(items - 1).build()).transpose();
+        pool.map(Self).map_err(|error| Error::io("a new thread", std::io::Error::other(error)))
+    }
+
+    pub fn each<I: Send>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        work: impl Fn(I) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let items = Vec::from_iter(items.into_iter().map(|item| Mutex::new(Some(item))));
+        let results = Mutex::new(Vec::new());
+        let run = |index: usize| {
+            let item = items.get(index).and_then(|item| item.lock().take());
+            let result = item.map(&work);
+            results.lock().extend(result);
+        };
+        match self.0.as_ref().filter(|_| items.len() > 1) {
+            // A broadcast gives every item a thread of its own, so that they can wait for each other.
+            Some(pool) => pool.in_place_scope(|scope| {
+                scope.spawn_broadcast(|_, thread| run(1 + thread.index()));
+                run(0);
+            }),
+            None => run(0),
+        }
+        all_or_cause(results.into_inner()).map(drop)
+    }
+}
+
+/// Work that is called off because other work failed reports `Cancelled`, which is not the cause.
+fn all_or_cause<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
     let (values, errors): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
     let cause = errors.into_iter().filter_map(Result::err).min_by_key(|error| matches!(error, Error::Cancelled));
     cause.map_or_else(|| values.into_iter().collect(), Err)

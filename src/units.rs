@@ -2,8 +2,6 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::Error;
-
 pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const GIB: usize = 1 << 30;
 
@@ -23,10 +21,10 @@ impl fmt::Display for Size {
 }
 
 impl FromStr for Size {
-    type Err = Error;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let invalid = || Error::invalid_input(format!("{text:?} is not a size; write it like 512M or 6.5G"));
+    fn from_str(text: &str) -> Result<Self, String> {
+        let invalid = || format!("{text:?} is not a size; write it like 512M or 6.5G");
         let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let amount: f64 = amount.trim().parse().map_err(|_| invalid())?;
         let power = match unit.trim().to_ascii_lowercase().as_str() {

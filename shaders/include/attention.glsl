@@ -1,8 +1,13 @@
 // What the attention kernels share. The queries of one key head are numbered token by token, GROUP
 // to a token, so that those which are computed together read the same keys.
+//
+// A dispatch takes spans of `tokens` tokens each, from `first_token` on, and has `span_groups` workgroups for each.
 #include "include/cache.glsl"
 
-PARAMETERS(uint tokens; uint splits; float scale; float epsilon;);  // the scale includes log2(e), for `exp2`
+PARAMETERS(
+    uint tokens; uint splits; float scale; float epsilon;  // the scale includes log2(e), for `exp2`
+    uint first_token; uint span_groups; uint rows; uint shard;
+);
 INPUT(0, vec4, q);
 INPUT(1, uvec4, key_halves);
 INPUT(1, uvec2, key_bytes);
@@ -14,15 +19,36 @@ INPUT(2, uint, value_nibbles);
 INPUT(2, float, value_scales);
 STEP_INPUT(3);
 OUTPUT(0, vec4, results);
+#include "include/step.glsl"
 
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
 const uint EIGHTS = HEAD_SIZE / 8;
 const uint KEYS = 0, VALUES = 1;
 const float MASKED = -1e30;
 
+// This workgroup's span, and its own number among that span's workgroups.
+uint span_token, span_position, span_home, span_group;
+
+void find_span() {
+    span_token = PAGE == 0 ? 0 : p.first_token + GROUP_INDEX / p.span_groups * p.tokens;
+    span_group = PAGE == 0 ? GROUP_INDEX : GROUP_INDEX % p.span_groups;
+    span_position = position_of(span_token);
+    span_home = home_of(span_token);
+}
+
+// Within this dispatch's shard. A row of an earlier shard wraps around, and so is past the end too.
+uint cached_row(uint position) {
+    return cache_row(span_home, position) - p.shard * SHARD_ROWS;
+}
+
+bool is_in_shard(uint position) {
+    return SHARD_ROWS == 0 || cached_row(position) < SHARD_ROWS;
+}
+
 // Eight dimensions of a key or a value.
 mat2x4 read_cache(uint which, uint position, uint key_head, uint eight) {
-    position = cache_row(position);
+    if (!is_in_shard(position)) return mat2x4(0.0);
+    position = cached_row(position);
     const uint column = key_head * HEAD_SIZE + eight * 8;
     if (QUANTISED_CACHE) {
         const uint scale_at = cache_scale_word(position, column);
@@ -47,10 +73,10 @@ bool is_query(uint query) {
 
 // A query past the end stands for the last one, here and in `query_row`.
 uint query_position(uint query) {
-    return step_.position + min(query / GROUP, p.tokens - 1);
+    return span_position + min(query / GROUP, p.tokens - 1);
 }
 
 // Which run of HEAD_SIZE numbers in the input and the output is this query's.
 uint query_row(uint key_head, uint query) {
-    return (min(query / GROUP, p.tokens - 1) * KEY_HEADS + key_head) * GROUP + query % GROUP;
+    return ((span_token + min(query / GROUP, p.tokens - 1)) * KEY_HEADS + key_head) * GROUP + query % GROUP;
 }

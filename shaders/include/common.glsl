@@ -31,6 +31,8 @@ layout(constant_id = 26) const uint ROUTING = 0;
 layout(constant_id = 27) const uint EXPERTS = 1;      // that a router chooses among
 layout(constant_id = 28) const bool NORMALISE = false;      // whether the shares of a token's picks add up to one
 layout(constant_id = 29) const bool NATIVE_SCALES = true;   // whether the driver converts subnormal halves
+layout(constant_id = 30) const uint PAGE = 0;         // rows in a page of the cache, or 0 for a single sequence
+layout(constant_id = 31) const uint SHARD_ROWS = 0;   // of a cache that takes several bindings
 
 const uint WORKGROUP = gl_WorkGroupSize.x;
 
@@ -47,7 +49,7 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 #define GROUP_INDEX (p.first_group + gl_WorkGroupID.x)
 #define THREAD_INDEX (GROUP_INDEX * WORKGROUP + gl_LocalInvocationID.x)
 
-// The position of the step's first token, and then the tokens.
+// The position of the step's first token, and then the tokens. For a batch of sequences, see step.glsl.
 #define STEP_INPUT(slot) layout(binding = 4 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
 
 // One chain of fused multiply-adds, where `sum + dot(a, b)` would take five instructions.
@@ -97,11 +99,6 @@ uint pack_signed_bytes(ivec4 v) {
 float gated(float gate, float up) {
     const float odds = GELU ? gate * (1.5957691216 + 0.0713548163 * gate * gate) : gate;
     return gate / (1.0 + exp(min(-odds, 80.0))) * up;
-}
-
-// Where a position's keys and values are cached.
-uint cache_row(uint position) {
-    return RING == 0 ? position : position % (RING + uint(RING == 0));
 }
 
 // The earliest position that a query sees.

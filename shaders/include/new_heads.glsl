@@ -38,7 +38,7 @@ void start_from_new_key(uint key_head, bool takes, bool stores) {
     finish_head(KEY_HEAD, key_head, key);
     UNROLLED(i, OWN) {
         const uvec4 halves = uvec4(pack_nearest(key[i][0].xy), pack_nearest(key[i][0].zw), pack_nearest(key[i][1].xy), pack_nearest(key[i][1].zw));
-        if (stores && owns(i)) new_keys[cache_row(step_.position) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + own_eight(i)] = halves;
+        if (stores && owns(i)) new_keys[cached_row(span_position) * (CACHE_ROW_WORDS / 4) + key_head * EIGHTS + own_eight(i)] = halves;
         key[i] = mat2x4(unpack_halves(halves.xy), unpack_halves(halves.zw));
     }
     UNROLLED(query, QUERIES) {
@@ -48,6 +48,6 @@ void start_from_new_key(uint key_head, bool takes, bool stores) {
         if (!takes) continue;
         peaks[query] = score;
         totals[query] = 1.0;
-        UNROLLED(i, OWN) sums[query][i] = read_cache(VALUES, step_.position, key_head, own_eight(i));
+        UNROLLED(i, OWN) sums[query][i] = read_cache(VALUES, span_position, key_head, own_eight(i));
     }
 }

@@ -34,6 +34,7 @@ OUTPUT(0, vec2, partial_sums);
 OUTPUT(0, uint, first_words);
 OUTPUT(1, uint, second_words);
 OUTPUT(2, uint, third_words);
+#include "include/step.glsl"
 
 // One workgroup's share of the product.
 struct Tile {
@@ -116,7 +117,7 @@ void finish(Tile tile, uint pair, uint token, vec2 sums) {
     } else if (OPERATION == FILL_HEADS) {
         if ((tile.of.flags & ROTATE) != 0) sums = rotate(sums, column / 2, token);
         if ((tile.of.flags & TO_CACHE) != 0) {
-            write_word(tile.matrix, (cache_row(step_.position + token) * tile.of.width + column) / 2, pack_nearest(sums));
+            write_word(tile.matrix, (cache_row_of(token) * tile.of.width + column) / 2, pack_nearest(sums));
         } else {
             UNROLLED(side, 2) write_word(tile.matrix, at + side, floatBitsToUint(sums[side]));
         }

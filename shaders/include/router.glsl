@@ -1,5 +1,6 @@
 // Picks the GROUP largest of a token's EXPERTS logits. SUBGROUP neighbouring invocations hold the logits
-// between them, and each round takes the largest that is left.
+// between them, and each round takes the largest that is left. Under SIGMOID they are ranked by their sigmoids
+// plus a bias, which is the vector.
 #include "include/order.glsl"
 
 INPUT(4, float, logits);
@@ -23,13 +24,40 @@ bool is_expert(uint i) {
     return EXPERTS % SUBGROUP == 0 || own_expert(i) < EXPERTS;
 }
 
+#ifdef SIGMOID
+float unscaled_share(uint i) {
+    return 1.0 / (1.0 + exp(min(-own_logits[i], 80.0)));
+}
+
+float rating(uint i) {
+    return unscaled_share(i) + vector_entry(0, min(own_expert(i), EXPERTS - 1));
+}
+
+// All the shares may be zero.
+float divisor(float total) {
+    return NORMALISE ? total + 1e-20 : 1.0;
+}
+#else
+float unscaled_share(uint i) {
+    return exp(own_logits[i] - top_logit);
+}
+
+float rating(uint i) {
+    return own_logits[i];
+}
+
+float divisor(float total) {
+    return total;
+}
+#endif
+
 // Makes the first `count` picks, and returns the expert of the last. Of equal logits the first wins.
 uint pick_experts(uint token, uint count) {
     uint keys[OWN_EXPERTS];  // zero, which is below any logit's, once picked
     UNROLLED(i, OWN_EXPERTS) {
         own_logits[i] = logits[token * EXPERTS + min(own_expert(i), EXPERTS - 1)];
         own_ranks[i] = UNPICKED;
-        keys[i] = is_expert(i) ? order(floatBitsToUint(own_logits[i])) : 0;
+        keys[i] = is_expert(i) ? order(floatBitsToUint(rating(i))) : 0;
     }
     uint expert, first_expert;
     [[dont_unroll]] for (uint rank = 0; rank < count; rank++) {
@@ -46,15 +74,15 @@ uint pick_experts(uint token, uint count) {
     return expert;
 }
 
-// After all GROUP picks: gives each its share by softmax. Every invocation takes part, whether or not it `writes`.
+// After all GROUP picks: gives each its share. Every invocation takes part, whether or not it `writes`.
 void write_routes(uint token, bool writes) {
     float weights[OWN_EXPERTS], total = 0.0;
     UNROLLED(i, OWN_EXPERTS) {
-        weights[i] = exp(own_logits[i] - top_logit);
+        weights[i] = unscaled_share(i);
         if (NORMALISE ? own_ranks[i] != UNPICKED : is_expert(i)) total += weights[i];
     }
     UNROLLED(bit, 7) if (1u << bit < SUBGROUP) total += exchange(total, 1u << bit);
     UNROLLED(i, OWN_EXPERTS) if (writes && own_ranks[i] != UNPICKED) {
-        new_routes[token * GROUP + own_ranks[i]] = vec2(weights[i] / total, own_expert(i));
+        new_routes[token * GROUP + own_ranks[i]] = vec2(weights[i] / divisor(total), own_expert(i));
     }
 }

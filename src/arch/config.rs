@@ -21,7 +21,7 @@ impl Config {
         let size = |key, default| settings.size(key, default, MAX_SIZE);
         let width = size("embedding_length", None)?;
         let queries = size("attention.head_count", None)?;
-        let keys = size("attention.head_count_kv", Some(queries))?;
+        let keys = key_heads(settings, queries)?;
         let head_size = size("attention.key_length", Some(width / queries))?;
         settings.only("attention.value_length", head_size)?;
         Ok(Self {
@@ -32,5 +32,17 @@ impl Config {
             epsilon: settings.positive("attention.layer_norm_rms_epsilon", None)? as f32,
             context: size("context_length", Some(4096))?,
         })
+    }
+}
+
+/// A list may give zero for the layers that have no attention.
+fn key_heads(settings: &Settings<'_>, queries: usize) -> Result<usize> {
+    const KEY: &str = "attention.head_count_kv";
+    let mut listed: Vec<usize> = settings.get(KEY).ok().flatten().unwrap_or_default();
+    listed.retain(|&heads| heads > 0);
+    listed.dedup();
+    match listed[..] {
+        [heads @ ..=MAX_SIZE] => Ok(heads),
+        _ => settings.size(KEY, Some(queries), MAX_SIZE),
     }
 }

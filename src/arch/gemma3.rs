@@ -30,12 +30,12 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let k = net.norm_runs(k, "attn_k_norm", heads.size)?;
         let h = net.attend([q, k, v], angles, Pairing::Halves, Heads { scale, window, ..heads })?;
         let h = net.norm(h, "post_attention_norm")?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.feed_forward(h, Activation::Gelu)?;
         let h = net.norm(h, "post_ffw_norm")?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }
@@ -43,7 +43,8 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
 /// The settings list the layers, or say that every so many is global.
 fn local_layers(net: &Net<'_>) -> Result<Vec<bool>> {
     const KEY: &str = "attention.sliding_window_pattern";
-    let (layers, slides) = (net.config.layers, net.settings.nonzero("attention.sliding_window")?.is_some());
+    let layers = net.config.layers;
+    let slides = net.settings.nonzero("attention.sliding_window")?.is_some();
     match net.settings.get::<Vec<bool>>(KEY) {
         Ok(Some(listed)) if listed.len() == layers => Ok(listed),
         _ => {

@@ -11,7 +11,8 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
     net.settings.only("rope.scaling.finetuned", true)?;
     let scale = |key, default| net.settings.nonzero(key).map(|it| it.map_or(default, |scale| scale as f32));
     let heads = Heads { scale: scale("attention.scale", net.config.heads.scale)?, ..net.config.heads };
-    let (embedding, residual) = (scale("embedding_scale", 1.0)?, scale("residual_scale", 1.0)?);
+    let embedding = scale("embedding_scale", 1.0)?;
+    let residual = scale("residual_scale", 1.0)?;
     let logit = scale("logit_scale", 1.0)?;
 
     let angles = net.angles(10_000.0)?;
@@ -25,12 +26,12 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let qkv = net.queries_keys_values(h)?;
         let h = net.attend(qkv, angles, Pairing::Adjacent, heads)?;
         let h = net.graph.scale(h, residual);
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.experts_or_feed_forward(h, true)?;
         let h = net.graph.scale(h, residual);
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     let logits = net.logits(x)?;
     Ok(net.graph.scale(logits, logit.recip()))

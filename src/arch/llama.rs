@@ -17,11 +17,11 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let h = net.norm(x, "attn_norm")?;
         let qkv = net.queries_keys_values(h)?;
         let h = net.attend(qkv, angles, Pairing::Adjacent, heads)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.experts_or_feed_forward(h, true)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }

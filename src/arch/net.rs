@@ -1,15 +1,11 @@
 //! What an architecture builds with: the parts of a decoder, whose weights are named by tensor.
 
-use super::{
-    Network, RopeOptions,
-    config::{Config, MAX_SIZE},
-    settings::Settings,
-    tensors::Tensors,
-};
+use super::{RopeOptions, config::Config, settings::Settings, tensors::Tensors};
 use crate::{
     Error, Result,
     format::Index,
-    graph::{Activation, Builder, Experts, Heads, MAX_EXPERTS, Norm, Pairing, Value, Weight},
+    graph::{Activation, Builder, Heads, Norm, Pairing, Value, Weight},
+    network::{DeclaredBlock, Network, SplitAxis},
 };
 
 pub(super) struct Net<'a> {
@@ -28,8 +24,11 @@ pub(super) struct Net<'a> {
     /// The context beyond which the model needs other angles, if there is one.
     pub short_context: Option<usize>,
     /// What tensor names start with in the current section.
-    prefix: String,
-    cuts: Vec<usize>,
+    pub prefix: String,
+    /// The finished sections, the finished blocks of the current one, and the current block.
+    sections: Vec<Vec<DeclaredBlock>>,
+    blocks: Vec<DeclaredBlock>,
+    block: DeclaredBlock,
 }
 
 impl<'a> Net<'a> {
@@ -47,18 +46,61 @@ impl<'a> Net<'a> {
             long,
             short_context: None,
             prefix: String::new(),
-            cuts: vec![0],
+            sections: Vec::new(),
+            blocks: Vec::new(),
+            block: DeclaredBlock::default(),
         })
     }
 
     pub fn begin_layer(&mut self, layer: usize) {
-        self.cuts.push(self.graph.node_count());
+        self.end_section();
         self.prefix = format!("blk.{layer}.");
+    }
+
+    /// Adds `branch` to the residual stream `x`, which ends a block.
+    pub fn residual(&mut self, x: Value, branch: Value) -> Value {
+        let stream = self.graph.add(x, branch);
+        self.block.branch = Some(branch);
+        self.end_block();
+        stream
+    }
+
+    /// Declares that devices may share out the terms of `sum`.
+    pub fn split_along(&mut self, axis: SplitAxis, sum: Value) -> Value {
+        self.block.sums.push((sum, axis));
+        sum
+    }
+
+    /// A product that takes a block's heads or columns back to the model's width.
+    pub fn project_back(&mut self, x: Value, name: &str, axis: SplitAxis) -> Result<Value> {
+        let weight = self.weight(name, self.config.width, self.graph.width(x))?;
+        let product = self.graph.matmul(x, weight);
+        let product = self.split_along(axis, product);
+        self.add_any_bias(product, name)
+    }
+
+    /// Whether the current section has this weight.
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.has(&format!("{}{name}.weight", self.prefix))
+    }
+
+    /// Blocks that predict further tokens follow the layers. The next token does not need them.
+    pub fn leave_out_prediction_blocks(&mut self) -> Result<()> {
+        const KEY: &str = "nextn_predict_layers";
+        let count: usize = self.settings.get(KEY)?.unwrap_or(0);
+        // Only a GGUF counts them among the layers.
+        if !self.unconverted {
+            let layers = self.config.layers.checked_sub(count).filter(|&layers| layers > 0);
+            self.config.layers = layers.ok_or_else(|| self.settings.invalid(KEY, "leaves no other layer"))?;
+        }
+        self.tensors.pass_over_layers(self.config.layers..self.config.layers.saturating_add(count));
+        Ok(())
     }
 
     pub fn embed(&mut self) -> Result<Value> {
         let table = self.tensors.matrix("token_embd.weight", self.vocabulary(), self.config.width)?;
-        Ok(self.graph.embed(table))
+        let embedded = self.graph.embed(table);
+        Ok(self.split_along(SplitAxis::Tokens, embedded))
     }
 
     pub fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
@@ -78,11 +120,8 @@ impl<'a> Net<'a> {
             let weight = self.weight(name, rows, self.graph.width(x))?;
             *value = self.graph.matmul(x, weight);
         }
-        for (value, (name, rows)) in values.iter_mut().zip(parts) {
-            let bias = format!("{}{name}.bias", self.prefix);
-            if self.tensors.has(&bias) {
-                *value = self.graph.bias(*value, self.tensors.matrix(&bias, 1, rows)?);
-            }
+        for (value, (name, _)) in values.iter_mut().zip(parts) {
+            *value = self.add_any_bias(*value, name)?;
         }
         Ok(values)
     }
@@ -90,8 +129,8 @@ impl<'a> Net<'a> {
     /// Products of `x` with each of the matrices that one tensor holds.
     pub fn fused_linear<const N: usize>(&mut self, x: Value, name: &str, rows: [usize; N]) -> Result<[Value; N]> {
         let weights = self.tensors.fused(&format!("{}{name}.weight", self.prefix), rows, self.graph.width(x))?;
-        let (products, biases) =
-            (weights.map(|weight| self.graph.matmul(x, weight)), format!("{}{name}.bias", self.prefix));
+        let products = weights.map(|weight| self.graph.matmul(x, weight));
+        let biases = format!("{}{name}.bias", self.prefix);
         if !self.tensors.has(&biases) {
             return Ok(products);
         }
@@ -101,7 +140,7 @@ impl<'a> Net<'a> {
 
     pub fn queries_keys_values(&mut self, x: Value) -> Result<[Value; 3]> {
         let Heads { queries, keys, size, .. } = self.config.heads;
-        if self.tensors.has(&format!("{}attn_qkv.weight", self.prefix)) {
+        if self.has("attn_qkv") {
             return self.fused_linear(x, "attn_qkv", [queries * size, keys * size, keys * size]);
         }
         self.linear(x, [("attn_q", queries * size), ("attn_k", keys * size), ("attn_v", keys * size)])
@@ -113,7 +152,7 @@ impl<'a> Net<'a> {
         let pairing = if self.unconverted { Pairing::Halves } else { pairing };
         let [q, k] = [q, k].map(|x| self.graph.rope(x, angles, heads.size, pairing));
         let attended = self.graph.attention(q, k, v, heads);
-        Ok(self.linear(attended, [("attn_output", self.config.width)])?[0])
+        self.project_back(attended, "attn_output", SplitAxis::Heads)
     }
 
     /// The sliding window, if it is shorter than the context.
@@ -129,34 +168,20 @@ impl<'a> Net<'a> {
     pub fn gate_and_down(&mut self, [gate, up]: [Value; 2], activation: Activation) -> Result<Value> {
         self.expect(activation)?;
         let gated = self.graph.gated(gate, up, activation);
-        Ok(self.linear(gated, [("ffn_down", self.config.width)])?[0])
-    }
-
-    /// A mixture of experts if the settings name any, and else one feed-forward network. `normalise`
-    /// is whether the architecture makes the chosen experts' shares add up to one.
-    pub fn experts_or_feed_forward(&mut self, x: Value, normalise: bool) -> Result<Value> {
-        if self.settings.nonzero("expert_count")?.is_none() {
-            return self.feed_forward(x, Activation::Silu);
-        }
-        self.expect(Activation::Silu)?;
-        let count = self.settings.size("expert_count", None, MAX_EXPERTS)?;
-        let used = self.settings.size("expert_used_count", None, count)?;
-        let hidden = self.settings.size("expert_feed_forward_length", Some(self.config.hidden), MAX_SIZE)?;
-        let [logits] = self.linear(x, [("ffn_gate_inp", count)])?;
-        let routes = self.graph.route(logits, used, self.settings.get("expert_weights_norm")?.unwrap_or(normalise));
-        let (width, layer) = (self.config.width, &self.prefix);
-        let gate = self.tensors.stack(layer, "gate", [width, hidden, count])?;
-        let up = self.tensors.stack(layer, "up", [width, hidden, count])?;
-        let down = self.tensors.stack(layer, "down", [hidden, width, count])?;
-        Ok(self.graph.mixture(x, routes, Experts::new(gate, up, down, count)))
+        self.project_back(gated, "ffn_down", SplitAxis::Columns)
     }
 
     /// The last norm and the output matrix, which is the embedding table in a model without its own.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
-        self.cuts.push(self.graph.node_count());
+        self.logits_through(x, "output_norm")
+    }
+
+    /// The same, for a last norm of another name.
+    pub fn logits_through(&mut self, x: Value, norm: &str) -> Result<Value> {
+        self.end_section();
         self.prefix.clear();
         let untied = self.tensors.has("output.weight") || self.settings.get("tied_output")? == Some(false);
-        let x = self.norm(x, "output_norm")?;
+        let x = self.norm(x, norm)?;
         Ok(self.linear(x, [(if untied { "output" } else { "token_embd" }, self.vocabulary())])?[0])
     }
 
@@ -164,17 +189,41 @@ impl<'a> Net<'a> {
         let Settings { architecture, metadata, .. } = self.settings;
         self.settings.refuse_unread()?;
         self.tensors.refuse_unused(architecture)?;
-        self.cuts.push(self.graph.node_count());
-        let graph = self.graph.finish().map_err(|mistake| Error::unsupported(&metadata.file, mistake))?;
-        let (grains, cuts, origins) = (graph.grains(), self.cuts, self.tensors.origins);
+        self.end_section();
         let trained_context = self.config.context.max(self.stretched_context);
-        Ok(Network { architecture, graph, grains, cuts, origins, trained_context, long: None })
+        let build = |graph| Network::new(architecture, graph, self.sections, self.tensors.origins, trained_context);
+        self.graph.finish().and_then(build).map_err(|mistake| Error::unsupported(&metadata.file, mistake))
     }
 
     /// Refuses settings that name another activation than the architecture's.
-    fn expect(&self, activation: Activation) -> Result<()> {
+    pub fn expect(&self, activation: Activation) -> Result<()> {
         self.settings
             .only("hidden_activation", if activation == Activation::Gelu { "gelu_pytorch_tanh" } else { "silu" })
+    }
+
+    fn end_block(&mut self) {
+        let end = self.graph.node_count();
+        let next = DeclaredBlock { nodes: end..end, ..DeclaredBlock::default() };
+        let mut ended = std::mem::replace(&mut self.block, next);
+        ended.nodes.end = end;
+        if !ended.nodes.is_empty() {
+            self.blocks.push(ended);
+            self.graph.next_block();
+        }
+    }
+
+    fn end_section(&mut self) {
+        self.end_block();
+        self.sections.push(std::mem::take(&mut self.blocks));
+    }
+
+    fn add_any_bias(&mut self, x: Value, name: &str) -> Result<Value> {
+        let bias = format!("{}{name}.bias", self.prefix);
+        if !self.tensors.has(&bias) {
+            return Ok(x);
+        }
+        let bias = self.tensors.matrix(&bias, 1, self.graph.width(x))?;
+        Ok(self.graph.bias(x, bias))
     }
 
     fn vocabulary(&self) -> usize {

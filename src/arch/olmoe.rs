@@ -15,13 +15,14 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
 
         let h = net.norm(x, "attn_norm")?;
         let [q, k, v] = net.queries_keys_values(h)?;
-        let (q, k) = (net.norm(q, "attn_q_norm")?, net.norm(k, "attn_k_norm")?);
+        let q = net.norm(q, "attn_q_norm")?;
+        let k = net.norm(k, "attn_k_norm")?;
         let h = net.attend([q, k, v], angles, Pairing::Halves, net.config.heads)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.experts_or_feed_forward(h, false)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }

@@ -17,12 +17,12 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let h = net.norm(x, "attn_norm")?;
         let qkv = net.queries_keys_values(h)?;
         let h = net.attend(qkv, angles, Pairing::Halves, heads)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let gate_and_up = net.fused_linear(h, "ffn_up", [net.config.hidden; 2])?;
         let h = net.gate_and_down(gate_and_up, Activation::Silu)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }

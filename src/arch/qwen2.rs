@@ -16,11 +16,11 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let h = net.norm(x, "attn_norm")?;
         let qkv = net.queries_keys_values(h)?;
         let h = net.attend(qkv, angles, Pairing::Halves, net.config.heads)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.feed_forward(h, Activation::Silu)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }

@@ -19,11 +19,11 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
         let q = net.norm_runs(q, "attn_q_norm", heads.size)?;
         let k = net.norm_runs(k, "attn_k_norm", heads.size)?;
         let h = net.attend([q, k, v], angles, Pairing::Halves, heads)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
 
         let h = net.norm(x, "ffn_norm")?;
         let h = net.experts_or_feed_forward(h, true)?;
-        x = net.graph.add(x, h);
+        x = net.residual(x, h);
     }
     net.logits(x)
 }

@@ -59,7 +59,8 @@ impl Net<'_> {
 
     /// Radians a position, for each rotated pair of a head.
     fn frequencies(&self, base: f64) -> Result<Vec<f64>> {
-        let (size, share) = (self.config.heads.size, self.settings.positive("rope.dimension_share", Some(1.0))?);
+        let size = self.config.heads.size;
+        let share = self.settings.positive("rope.dimension_share", Some(1.0))?;
         let rotated = self.settings.size("rope.dimension_count", Some((size as f64 * share) as usize), size)?;
         Ok((0..rotated / 2).map(|pair| base.powf(-2.0 * pair as f64 / rotated as f64)).collect())
     }
@@ -97,7 +98,8 @@ impl Net<'_> {
         if self.settings.get("rope.scaling.yarn_truncate")?.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }
-        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(2.0 * pairs - 1.0);
         for (pair, frequency) in frequencies.iter_mut().enumerate() {
             let stretched = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
             *frequency *= 1.0 - stretched + stretched / factor;

@@ -5,11 +5,11 @@ use std::{
     ops::Range,
 };
 
-use super::{Origin, Run};
 use crate::{
     DType, Error, Result,
     format::{Index, Tensor},
     graph::Weight,
+    network::{Origin, Run},
 };
 
 pub(super) struct Tensors<'a> {
@@ -44,7 +44,8 @@ impl<'a> Tensors<'a> {
 
     /// The matrices that one tensor holds one after another.
     pub fn fused<const N: usize>(&mut self, name: &str, rows: [usize; N], columns: usize) -> Result<[Weight; N]> {
-        let (tensor, mut end) = (self.find(name, [columns, rows.iter().sum(), 1])?, 0);
+        let tensor = self.find(name, [columns, rows.iter().sum(), 1])?;
+        let mut end = 0;
         Ok(rows.map(|rows| {
             end += rows;
             self.declare(&[(tensor, end - rows..end)], columns)
@@ -53,7 +54,8 @@ impl<'a> Tensors<'a> {
 
     /// The vectors that one tensor holds one after another.
     pub fn fused_vectors<const N: usize>(&mut self, name: &str, lengths: [usize; N]) -> Result<[Weight; N]> {
-        let (tensor, mut end) = (self.find(name, [lengths.iter().sum(), 1, 1])?, 0);
+        let tensor = self.find(name, [lengths.iter().sum(), 1, 1])?;
+        let mut end = 0;
         Ok(lengths.map(|length| {
             let rest = Tensor { offset: tensor.offset + tensor.dtype.bytes(end), ..tensor.clone() };
             end += length;
@@ -61,11 +63,20 @@ impl<'a> Tensors<'a> {
         }))
     }
 
+    /// The taps of a convolution, `length` for each of `width` channels, as one vector.
+    pub fn taps(&mut self, name: &str, length: usize, width: usize) -> Result<Weight> {
+        let shape = if self.index.folder.is_some() { [length, 1, width] } else { [length, width, 1] };
+        let tensor = self.find(name, shape)?;
+        Ok(self.declare(&[(tensor, 0..1)], length * width))
+    }
+
     /// The `part` (`gate`, `up` or `down`) of all of a layer's experts, however the file stores them.
     pub fn stack(&mut self, layer: &str, part: &str, shape @ [columns, rows, count]: [usize; 3]) -> Result<Weight> {
-        let (fused, apart) = (format!("{layer}ffn_gate_up_exps.weight"), |it| format!("{layer}ffn_{part}.{it}.weight"));
+        let fused = format!("{layer}ffn_gate_up_exps.weight");
+        let apart = |it| format!("{layer}ffn_{part}.{it}.weight");
         let runs = if part != "down" && self.has(&fused) {
-            let (tensor, first) = (self.find(&fused, [columns, 2 * rows, count])?, usize::from(part == "up"));
+            let tensor = self.find(&fused, [columns, 2 * rows, count])?;
+            let first = usize::from(part == "up");
             (first..2 * count).step_by(2).map(|half| (tensor, half * rows..(half + 1) * rows)).collect()
         } else if self.has(&apart(0)) {
             let each = (0..count).map(|expert| Ok((self.find(&apart(expert), [columns, rows, 1])?, 0..rows)));
@@ -83,6 +94,15 @@ impl<'a> Tensors<'a> {
     /// Accepts a tensor that this use of the model does not need.
     pub fn pass_over(&mut self, name: &str) {
         self.used.insert(name.to_owned());
+    }
+
+    /// Accepts all tensors of these layers. Those without a GGUF name keep that of Hugging Face.
+    pub fn pass_over_layers(&mut self, layers: Range<usize>) {
+        let layer_of = |name: &str| -> Option<usize> {
+            name.strip_prefix("blk.").or(name.strip_prefix("model.layers."))?.split_once('.')?.0.parse().ok()
+        };
+        let names = self.index.tensors.keys().filter(|name| layer_of(name).is_some_and(|it| layers.contains(&it)));
+        self.used.extend(names.cloned());
     }
 
     pub fn refuse_unused(&self, architecture: &str) -> Result<()> {
@@ -105,7 +125,8 @@ impl<'a> Tensors<'a> {
         let tensor = self.index.tensors.get(name);
         let tensor = tensor.ok_or_else(|| metadata.invalid(format!("tensor {name:?} is missing")))?;
         let trimmed = |shape: &[usize]| shape[..shape.iter().rposition(|&it| it != 1).map_or(0, |at| at + 1)].to_vec();
-        let (found, expected) = (trimmed(&tensor.shape), trimmed(&expected));
+        let found = trimmed(&tensor.shape);
+        let expected = trimmed(&expected);
         if found != expected {
             let name = &tensor.name;
             let problem = format!("tensor {name:?} has the shape {found:?}, but the settings call for {expected:?}");
@@ -118,7 +139,9 @@ impl<'a> Tensors<'a> {
     /// A weight made of these rows of these tensors, which have one type.
     fn declare(&mut self, pieces: &[(&Tensor, Range<usize>)], columns: usize) -> Weight {
         let (name, dtype): (_, DType) = (pieces[0].0.name.clone(), pieces[0].0.dtype);
-        let (id, stride, mut rows) = (self.origins.len(), dtype.bytes(columns), 0);
+        let id = self.origins.len();
+        let stride = dtype.bytes(columns);
+        let mut rows = 0;
         let runs = pieces.iter().map(|(tensor, taken)| {
             rows += taken.len();
             Run { rows: rows - taken.len()..rows, part: tensor.part, offset: tensor.offset + taken.start * stride }

@@ -22,6 +22,7 @@ pub(super) fn has_op(op: &Op) -> bool {
         | Op::Add { .. }
         | Op::TopK { .. }
         | Op::Route { .. } => true,
+        Op::Multiply { .. } | Op::Convolve { .. } | Op::RouteSigmoid { .. } => false,
         Op::Rope { pairing, .. } => has_pairing(pairing),
         Op::Gated { activation, .. } => has_activation(activation),
         Op::Mixture { experts, .. } => has_activation(experts.activation),

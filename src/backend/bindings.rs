@@ -6,7 +6,7 @@ use super::{BUFFER_ALIGNMENT, Buffer, Capabilities};
 use crate::{
     Result,
     error::require,
-    graph::{Graph, Op, Weight},
+    graph::{Graph, Op, Weight, WeightUse},
 };
 
 /// Consecutive rows of a weight. A matrix may start at any byte.
@@ -24,6 +24,18 @@ impl Shard {
     pub fn new(rows: Range<usize>, buffer: Buffer) -> Self {
         Self { rows, buffer }
     }
+}
+
+/// Cuts `rows` at multiples of `grain`, into runs of at most `limit` bytes. The planner has checked
+/// that a grain fits.
+pub(crate) fn cut_rows(
+    weight: Weight,
+    rows: Range<usize>,
+    grain: usize,
+    limit: usize,
+) -> impl Iterator<Item = Range<usize>> {
+    let run = (limit / weight.row_bytes() / grain).max(1) * grain;
+    rows.clone().step_by(run).map(move |start| start..rows.end.min(start.saturating_add(run)))
 }
 
 /// How keys and values are stored.
@@ -110,6 +122,8 @@ pub struct Bindings {
     pub weights: BTreeMap<usize, Vec<Shard>>,
     /// By number.
     pub caches: BTreeMap<usize, Cache>,
+    /// What each [`Op::Convolve`] remembers, by number.
+    pub states: BTreeMap<usize, Buffer>,
     /// The format of all caches.
     pub cache_type: CacheType,
     /// At least [`scratch_bytes`](super::Backend::scratch_bytes). Programs of one device may share it.
@@ -169,13 +183,13 @@ pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
 impl Bindings {
     /// Bindings with no weights, caches or inputs yet, for steps of `tokens` tokens at position zero.
     pub fn new(tokens: usize, scratch: Buffer, output: Buffer) -> Self {
-        let (weights, caches, cache_type) = Default::default();
         Self {
             tokens,
             context: tokens,
-            weights,
-            caches,
-            cache_type,
+            weights: BTreeMap::new(),
+            caches: BTreeMap::new(),
+            states: BTreeMap::new(),
+            cache_type: CacheType::default(),
             scratch,
             inputs: Vec::new(),
             outputs: vec![output],
@@ -184,14 +198,41 @@ impl Bindings {
 
     /// Checks that running `graph` stays inside every buffer. Backends then trust the sizes.
     pub(crate) fn check(&self, graph: &Graph, device: &Capabilities, scratch: usize) -> Result<StepLimits> {
-        let (tokens, name, limit) = (self.tokens, &device.name, device.max_binding);
+        let limits = self.check_all_but_caches(graph, device, scratch, 1)?;
+        for (number, heads) in graph.caches() {
+            let row_bytes = self.cache_type.row_bytes(heads.cache_width());
+            let bytes = heads.cache_rows(self.context, self.tokens).saturating_mul(row_bytes);
+            let fits = |cache: &Cache| {
+                let reached = cache.rows(row_bytes).min(self.context) * row_bytes;
+                is_bindable(&cache.keys, bytes) && is_bindable(&cache.values, bytes) && reached <= device.max_binding
+            };
+            require!(
+                self.caches.get(&number).is_some_and(fits),
+                "cache {number} needs two aligned buffers of {bytes} that {} can bind",
+                device.name
+            );
+        }
+        Ok(StepLimits { context: graph.caches().next().map(|_| self.context), ..limits })
+    }
+
+    /// The limits that it returns allow any position.
+    pub(super) fn check_all_but_caches(
+        &self,
+        graph: &Graph,
+        device: &Capabilities,
+        scratch: usize,
+        slots: usize,
+    ) -> Result<StepLimits> {
+        let Capabilities { name, max_binding, .. } = device;
+        let tokens = self.tokens;
         let rows = |width: usize| tokens.saturating_mul(4 * width);
-        let holds = |buffer: &Buffer, bytes| buffer.len() >= bytes && buffer.is_writable();
-        let bindable =
-            |buffer: &Buffer, bytes| holds(buffer, bytes) && buffer.offset().is_multiple_of(BUFFER_ALIGNMENT);
         require!(tokens > 0, "a step needs at least one token");
-        require!(rows(graph.widest()) <= limit, "{tokens} rows of {} exceed what {name} can bind", graph.widest());
-        require!(bindable(&self.scratch, scratch), "the scratch must be {scratch} aligned, writable bytes");
+        require!(
+            rows(graph.widest()) <= *max_binding,
+            "{tokens} rows of {} exceed what {name} can bind",
+            graph.widest()
+        );
+        require!(is_bindable(&self.scratch, scratch), "the scratch must be {scratch} aligned, writable bytes");
         require!(self.outputs.len() == graph.outputs().len(), "the graph has {} outputs", graph.outputs().len());
         for (buffer, &value) in self.outputs.iter().zip(graph.outputs()) {
             require!(holds(buffer, rows(graph.width(value))), "the output is too small, or read-only");
@@ -201,30 +242,27 @@ impl Bindings {
             require!(fits, "input {slot} must be {tokens} rows of {width}");
         }
         self.cache_type.check(graph)?;
-        for (number, heads) in graph.caches() {
-            let row_bytes = self.cache_type.row_bytes(heads.cache_width());
-            let bytes = heads.cache_rows(self.context, tokens).saturating_mul(row_bytes);
-            let fits = |cache: &Cache| {
-                let reached = cache.rows(row_bytes).min(self.context) * row_bytes;
-                bindable(&cache.keys, bytes) && bindable(&cache.values, bytes) && reached <= limit
-            };
+        for (number, bytes) in graph.recurrent_states() {
+            let bytes = bytes.saturating_mul(slots);
+            let fits = |state: &Buffer| is_bindable(state, bytes) && state.len() <= *max_binding;
             require!(
-                self.caches.get(&number).is_some_and(fits),
-                "cache {number} needs two aligned buffers of {bytes} that {name} can bind"
+                self.states.get(&number).is_some_and(fits),
+                "state {number} needs {bytes} aligned bytes that {name} can bind"
             );
         }
-        let (mut vocabulary, grains) = (None::<usize>, graph.grains());
-        for node in graph.nodes() {
-            let grain = |weight: Weight| match node.op {
-                Op::Embed { .. } | Op::MatMul { .. } | Op::Mixture { .. } => Some(grains.of(weight)),
-                _ => None,
-            };
-            node.op.weights().into_iter().try_for_each(|weight| self.check_shards(weight, grain(weight), device))?;
-            if let Op::Embed { vocabulary: size, .. } = node.op {
+        let grains = graph.grains();
+        let mut vocabulary = None::<usize>;
+        for value in graph.values() {
+            let op = &graph.node(value).op;
+            let is_matrix = !matches!(graph.describe(value).weights, WeightUse::Vectors);
+            for weight in op.weights() {
+                self.check_shards(weight, is_matrix.then(|| grains.of(weight)), device)?;
+            }
+            if let Op::Embed { vocabulary: size, .. } = *op {
                 vocabulary = Some(size.min(vocabulary.unwrap_or(size)));
             }
         }
-        Ok(StepLimits { tokens, context: graph.caches().next().map(|_| self.context), vocabulary })
+        Ok(StepLimits { tokens, context: None, vocabulary })
     }
 
     /// A matrix has a `grain`, the rows between which it may be cut. A vector has none.
@@ -253,6 +291,14 @@ impl Bindings {
         require!(next == weight.rows, "the shards of weight {} hold {next} of its {} rows", weight.id, weight.rows);
         Ok(())
     }
+}
+
+fn holds(buffer: &Buffer, bytes: usize) -> bool {
+    buffer.len() >= bytes && buffer.is_writable()
+}
+
+fn is_bindable(buffer: &Buffer, bytes: usize) -> bool {
+    holds(buffer, bytes) && buffer.offset().is_multiple_of(BUFFER_ALIGNMENT)
 }
 
 impl Capabilities {

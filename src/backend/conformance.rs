@@ -80,7 +80,7 @@ pub fn check(backend: &dyn Backend, options: &CheckOptions, mut report: impl FnM
         let data = Data::new(case);
         let expected = Fixture::new(&CpuBackend::reference(), case, &data)?.run_default()?;
         let found = Fixture::new(backend, case, &data).and_then(|fixture| {
-            let mut program = backend.compile(&case.graph, &fixture.bindings)?;
+            let mut program = fixture.compile()?;
             // The second run shows a program that keeps something from the first.
             fixture.run(&mut *program)?;
             fixture.run(&mut *program)
@@ -91,7 +91,9 @@ pub fn check(backend: &dyn Backend, options: &CheckOptions, mut report: impl FnM
 }
 
 fn supports(backend: &dyn Backend, case: &Case) -> bool {
-    backend.supports_cache(case.cache_type) && case.graph.nodes().iter().all(|node| backend.supports_op(&node.op))
+    (case.spans.is_empty() || backend.supports_batches())
+        && backend.supports_cache(case.cache_type)
+        && case.graph.nodes().iter().all(|node| backend.supports_op(&node.op))
 }
 
 fn tolerance(case: &Case) -> f32 {

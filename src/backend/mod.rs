@@ -4,22 +4,24 @@
 //!
 //! # The contract
 //!
-//! - **It says what it understands,** with [`Backend::supports_op`] and [`Backend::supports_cache`], and is given
-//!   nothing else. An operation never changes its meaning: new arithmetic is a new variant.
+//! - **It says what it understands,** with [`Backend::supports_op`], [`Backend::supports_cache`] and
+//!   [`Backend::supports_batches`], and is given nothing else. An operation never changes its meaning: new
+//!   arithmetic is a new variant.
 //! - **Values** are `f32`, a row for each token. A product may round its inputs to half precision or, for
 //!   quantised weights, to 8 bits. Inputs and sums may be far beyond the range of half precision.
 //! - **Weights** are as the file has them. A matrix may come in several [`Shard`]s, each at any address.
-//! - **A step** writes only its outputs, the scratch, and the cache rows of its own positions. It reads no other
-//!   cache rows than those that it attends to, and nothing that an earlier step left in the scratch. An output may
-//!   be the same memory as an input.
+//! - **A step** writes only its outputs, the scratch, its states, and the cache rows of its own positions. It reads
+//!   no other cache rows than those that it attends to, and nothing that an earlier step left in the scratch. An
+//!   output may be the same memory as an input.
 //! - **Order.** The programs of one device run in the order of submission. Copies need not.
 //! - **Work may go on after a call returns,** until it is waited for, and keeps its buffers alive meanwhile.
-//! - **Faults** are errors, and never panics. After [`Error::out_of_device_memory`](crate::Error::out_of_device_memory)
-//!   a load plans again with less, and after [`Error::import_refused`](crate::Error::import_refused) it copies.
+//! - **Faults** are errors, and never panics. After [`Error::out_of_device_memory`] a load plans again with less,
+//!   and after [`Error::import_refused`] it copies.
 //!
 //! [`conformance`] tests a backend against this. The example `own_backend` is a whole one, which passes.
 
 mod baseline;
+mod batch;
 mod bindings;
 mod buffer;
 pub(crate) mod ceilings;
@@ -30,14 +32,16 @@ pub(crate) mod latency;
 mod shared;
 pub mod vulkan;
 
+pub use batch::{Batch, BatchProgram, CachePool, Pools, Span};
+pub(crate) use batch::{BatchLimits, CacheRows, OneSequence};
 pub use bindings::{Bindings, Cache, CacheType, Shard, Step};
-pub(crate) use bindings::{StepLimits, check_tokens};
+pub(crate) use bindings::{StepLimits, check_tokens, cut_rows};
 pub use buffer::{Buffer, Transfer};
 pub(crate) use ceilings::Ceilings;
 pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
 
 use crate::{
-    HostRegion, Result,
+    Error, HostRegion, Result,
     graph::{Graph, Op},
 };
 
@@ -106,6 +110,17 @@ pub trait Backend: Send + Sync {
 
     /// Prepares `graph` to run on the given buffers, any number of times.
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>>;
+
+    /// Whether it has [`compile_batched`](Self::compile_batched). If not, an [`Engine`](crate::Engine) runs a
+    /// batch's sequences on it in turn, and copies the cache of each into one piece for that.
+    fn supports_batches(&self) -> bool {
+        false
+    }
+
+    /// Like [`compile`](Self::compile), for steps that have tokens of several sequences.
+    fn compile_batched(&self, _graph: &Graph, _bindings: &Bindings, _pools: &Pools) -> Result<Box<dyn BatchProgram>> {
+        Err(Error::driver(&self.capabilities().name, "compiling a graph", "it does not support batches"))
+    }
 }
 
 /// Work that may still be running. Dropping it waits too.

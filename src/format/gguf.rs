@@ -5,8 +5,8 @@ use std::{
     io::{self, Read},
 };
 
-use super::{Listed, Metadata, Value, damaged, impostor, listing::Element};
-use crate::{Error, Result, source::Part, units::MIB};
+use super::{Listed, Metadata, Value, damaged, listing::Element};
+use crate::{Error, Result, source::Part, source::impostor, units::MIB};
 
 // Limits far above any real model. Nothing is allocated ahead of the bytes that fill it.
 const MAX_KEYS: usize = 1 << 16;

@@ -10,8 +10,13 @@ use crate::{Error, Result, source::Folder};
 const CONFIG: &str = "config.json";
 
 /// Hugging Face's names for architectures, where GGUF's differ.
-const ARCHITECTURES: &[(&str, &str)] =
-    &[("gemma3_text", "gemma3"), ("mistral", "llama"), ("mixtral", "llama"), ("qwen3_moe", "qwen3moe")];
+const ARCHITECTURES: &[(&str, &str)] = &[
+    ("gemma3_text", "gemma3"),
+    ("glm4_moe", "glm4moe"),
+    ("mistral", "llama"),
+    ("mixtral", "llama"),
+    ("qwen3_moe", "qwen3moe"),
+];
 
 /// Keys of `config.json`, and the GGUF keys that follow the architecture's name.
 const SETTINGS: &[(&str, &str)] = &[
@@ -77,6 +82,46 @@ const GEMMA_TENSORS: &[(&str, &str)] = &[
     ("post_feedforward_layernorm", "post_ffw_norm"),
 ];
 
+const GLM_SETTINGS: &[(&str, &str)] = &[
+    ("n_routed_experts", "expert_count"),
+    ("n_shared_experts", "expert_shared_count"),
+    ("n_group", "expert_group_count"),
+    ("routed_scaling_factor", "expert_weights_scale"),
+    ("first_k_dense_replace", "leading_dense_block_count"),
+    ("num_mtp_layers", "nextn_predict_layers"),
+    ("num_nextn_predict_layers", "nextn_predict_layers"),
+];
+
+const GLM_TENSORS: &[(&str, &str)] = &[
+    ("post_attention_layernorm", "post_attention_norm"),
+    ("mlp.gate.e_score_correction", "exp_probs_b"),
+    ("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
+];
+
+const LFM2_SETTINGS: &[(&str, &str)] = &[
+    ("block_ff_dim", "feed_forward_length"),
+    ("norm_eps", "attention.layer_norm_rms_epsilon"),
+    ("conv_L_cache", "shortconv.l_cache"),
+    ("tie_embedding", "tied_output"),
+];
+
+const LFM2_TENSORS: &[(&str, &str)] = &[
+    ("model.embedding_norm", "token_embd_norm"),
+    ("operator_norm", "attn_norm"),
+    ("conv.in_proj", "shortconv.in_proj"),
+    ("conv.conv", "shortconv.conv"),
+    ("conv.out_proj", "shortconv.out_proj"),
+    ("self_attn.q_layernorm", "attn_q_norm"),
+    ("self_attn.k_layernorm", "attn_k_norm"),
+    ("self_attn.out_proj", "attn_output"),
+    ("ffn_norm", "ffn_norm"),
+    ("feed_forward.w1", "ffn_gate"),
+    ("feed_forward.w2", "ffn_down"),
+    ("feed_forward.w3", "ffn_up"),
+];
+
 const LAYER_TENSORS: &[(&str, &str)] = &[
     ("input_layernorm", "attn_norm"),
     ("self_attn.q_proj", "attn_q"),
@@ -109,7 +154,12 @@ const UNUSED_TENSORS: &[&str] = &["vision_tower.", "multi_modal_projector.", "ro
 
 pub(super) fn read(folder: Folder) -> Result<Index> {
     let metadata = settings(&folder)?;
-    let own_names = if metadata.get("general.architecture")? == Some("gemma3") { GEMMA_TENSORS } else { &[] };
+    let own_names = match metadata.get("general.architecture")? {
+        Some("gemma3") => GEMMA_TENSORS,
+        Some("glm4moe") => GLM_TENSORS,
+        Some("lfm2") => LFM2_TENSORS,
+        _ => &[],
+    };
     let parts = folder.tensor_files()?;
     let mut tensors = BTreeMap::new();
     for (index, part) in parts.iter().enumerate() {
@@ -134,11 +184,19 @@ fn settings(folder: &Folder) -> Result<Metadata> {
     let config = if outer["text_config"].is_object() { &outer["text_config"] } else { &outer };
     let (rope, local_rope) = (&config["rope_parameters"], &config["rope_parameters"]["sliding_attention"]);
     let defaults = defaults(architecture);
+    let own_settings = match architecture {
+        "glm4moe" => GLM_SETTINGS,
+        "lfm2" => LFM2_SETTINGS,
+        _ => &[],
+    };
     // Later ones win. As in `transformers`, a `rope_theta` at the top yields to one further in.
     let (theta, other_rope_settings) = ROPE_SETTINGS.split_at(1);
     let sources = [
         (&defaults, SETTINGS),
+        (&defaults, ROPE_SETTINGS),
         (config, SETTINGS),
+        (&defaults, own_settings),
+        (config, own_settings),
         (config, theta),
         (&config["rope_scaling"], ROPE_SETTINGS),
         (rope, ROPE_SETTINGS),
@@ -173,6 +231,11 @@ fn defaults(architecture: &str) -> Json {
             "head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "rms_norm_eps": 1e-6,
             "max_position_embeddings": 131_072, "query_pre_attn_scalar": 256, "sliding_window": 4096,
         }),
+        "glm4moe" => json!({
+            "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "n_shared_experts": 1, "norm_topk_prob": true,
+            "num_mtp_layers": 1, "rms_norm_eps": 1e-5,
+        }),
+        "lfm2" => json!({"norm_eps": 1e-5, "max_position_embeddings": 128_000}),
         "granite" | "granitemoe" => json!({"attention_multiplier": 1.0}),
         "olmoe" => json!({"rms_norm_eps": 1e-5}),
         "qwen3moe" => json!({"norm_topk_prob": false}),
@@ -196,10 +259,11 @@ fn translate(table: &[(&str, &'static str)], name: &str) -> Option<&'static str>
 
 fn gguf_name(name: &str, own_names: &[(&str, &'static str)]) -> Option<String> {
     let name = name.replacen("language_model.", "", 1).replacen("block_sparse_moe.", "mlp.", 1);
+    let name = name.replacen("correction_bias", "correction.bias", 1);
     let named = name.rsplit_once('.').filter(|(_, parameter)| ["weight", "bias"].contains(parameter));
     let (module, parameter) = named.unwrap_or((&name, "weight"));
     let Some((layer, module)) = module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) else {
-        return Some(format!("{}.{parameter}", translate(MODEL_TENSORS, module)?));
+        return Some(format!("{}.{parameter}", translate(own_names, module).or(translate(MODEL_TENSORS, module))?));
     };
     let module = match module.strip_prefix("mlp.experts.").and_then(|rest| rest.split_once('.')) {
         Some((expert, matrix)) => format!("{}.{expert}", translate(LAYER_TENSORS, &format!("mlp.{matrix}"))?),

@@ -5,7 +5,6 @@
 
 pub(crate) mod gguf;
 mod huggingface;
-pub(crate) mod impostor;
 mod listing;
 mod metadata;
 pub(crate) mod safetensors;

@@ -2,8 +2,8 @@
 
 use safetensors::{Dtype, tensor::Metadata};
 
-use super::{Listed, Tensor, damaged, impostor, listing::Element};
-use crate::{DType, Error, Result, source::Part};
+use super::{Listed, Tensor, damaged, listing::Element};
+use crate::{DType, Error, Result, source::Part, source::impostor};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: usize = 100_000_000;

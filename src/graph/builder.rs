@@ -1,6 +1,8 @@
 //! Builds a graph, checking each shape on the way.
 
-use super::{Activation, Experts, Graph, Heads, MAX_EXPERTS, MAX_TOP_K, Node, Norm, Op, Pairing, Value, Weight};
+use super::{
+    Activation, Experts, Graph, Heads, MAX_EXPERTS, MAX_TAPS, MAX_TOP_K, Node, Norm, Op, Pairing, Value, Weight,
+};
 use crate::{DType, Error, Result, error::require};
 
 /// Far above any real model, and small enough that an index is exact in an `f32`.
@@ -14,7 +16,9 @@ pub struct Builder {
     nodes: Vec<Node>,
     weights: usize,
     inputs: usize,
-    caches: usize,
+    /// Caches and recurrent states are numbered together.
+    states: usize,
+    block: usize,
     mistake: Option<Error>,
 }
 
@@ -73,8 +77,8 @@ impl Builder {
 
     /// See [`Op::Attention`]. Each call takes the next cache, counting up from zero.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
-        self.caches += 1;
-        self.push(Op::Attention { q, k, v, heads, cache: self.caches - 1 }, self.width(q))
+        self.states += 1;
+        self.push(Op::Attention { q, k, v, heads, cache: self.states - 1 }, self.width(q))
     }
 
     /// See [`Op::Gated`].
@@ -102,11 +106,31 @@ impl Builder {
         self.push(Op::Mixture { x, routes, experts }, experts.down.rows / experts.count.max(1))
     }
 
+    /// See [`Op::Multiply`].
+    pub fn multiply(&mut self, a: Value, b: Value) -> Value {
+        self.push(Op::Multiply { a, b }, self.width(a))
+    }
+
+    /// See [`Op::Convolve`]. Each call takes the next number, from the same count as caches do.
+    pub fn convolve(&mut self, x: Value, taps: Weight) -> Value {
+        self.states += 1;
+        self.push(Op::Convolve { x, taps, state: self.states - 1 }, self.width(x))
+    }
+
+    /// See [`Op::RouteSigmoid`].
+    pub fn route_sigmoid(&mut self, x: Value, bias: Weight, count: usize, normalise: bool) -> Value {
+        self.push(Op::RouteSigmoid { x, bias, count, normalise }, count.saturating_mul(2))
+    }
+
     /// The graph, whose output is the last value built.
     pub fn finish(self) -> Result<Graph> {
         require!(!self.nodes.is_empty(), "a graph needs at least one operation");
         let outputs = vec![Value(self.nodes.len() - 1)];
         self.mistake.map_or(Ok(Graph { nodes: self.nodes, outputs }), Err)
+    }
+
+    pub(crate) fn next_block(&mut self) {
+        self.block += 1;
     }
 
     pub(crate) fn node_count(&self) -> usize {
@@ -121,7 +145,7 @@ impl Builder {
         if self.mistake.is_none() {
             self.mistake = self.check(&op, width).err();
         }
-        self.nodes.push(Node { op, width });
+        self.nodes.push(Node { op, width, block: self.block });
         Value(self.nodes.len() - 1)
     }
 
@@ -169,10 +193,21 @@ impl Builder {
                 fits(q, queries.saturating_mul(size))?;
                 fits(k, heads.cache_width()).and(fits(v, heads.cache_width()))?;
             }
-            Op::Gated { up: other, .. } | Op::Add { b: other, .. } => fits(other, width)?,
-            Op::TopK { x, count } | Op::Route { x, count, .. } => {
-                let most = MAX_TOP_K.min(self.width(x));
-                require!(count <= most, "top-k can select at most {most} here, not {count}");
+            Op::Gated { up: other, .. } | Op::Add { b: other, .. } | Op::Multiply { b: other, .. } => {
+                fits(other, width)?
+            }
+            Op::TopK { x, count } | Op::Route { x, count, .. } => check_selection(count, self.width(x))?,
+            Op::RouteSigmoid { x, bias, count, .. } => {
+                check_selection(count, self.width(x))?;
+                check_vector(bias).and(fits(x, bias.columns))?;
+            }
+            Op::Convolve { taps, .. } => {
+                check_vector(taps)?;
+                require!(
+                    taps.columns.is_multiple_of(width) && (2..=MAX_TAPS).contains(&(taps.columns / width)),
+                    "a convolution needs 2 to {MAX_TAPS} taps for each of {width} columns, not {} in all",
+                    taps.columns
+                );
             }
             Op::Mixture { x, routes, experts } => {
                 let Experts { gate, up, down, count, first, total, .. } = experts;
@@ -191,6 +226,12 @@ impl Builder {
         }
         Ok(())
     }
+}
+
+fn check_selection(count: usize, width: usize) -> Result<()> {
+    let most = MAX_TOP_K.min(width);
+    require!(count <= most, "top-k can select at most {most} here, not {count}");
+    Ok(())
 }
 
 fn check_matrix(Weight { dtype, rows, columns, .. }: Weight) -> Result<()> {

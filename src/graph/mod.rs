@@ -3,14 +3,18 @@
 //! Every value is a matrix of `f32` with one row for each token of a step.
 
 mod builder;
+mod describe;
 mod extract;
 mod op;
+mod slice;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use builder::Builder;
+pub(crate) use describe::{RowSource, State, WeightUse};
 pub use op::{Activation, Experts, Heads, Norm, Op, Pairing, Weight};
-pub(crate) use op::{MAX_EXPERTS, MAX_TOP_K};
+pub(crate) use op::{MAX_EXPERTS, MAX_TAPS, MAX_TOP_K};
+pub(crate) use slice::{Terms, lcm};
 
 /// The result of a node, which is also that node's index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -31,6 +35,8 @@ pub struct Node {
     pub op: Op,
     /// Columns of the result.
     pub width: usize,
+    /// The block of its network that it belongs to. It keeps the number when a graph is cut.
+    pub(crate) block: usize,
 }
 
 /// Nodes with checked shapes, each after its inputs.
@@ -69,17 +75,19 @@ impl Graph {
 
     /// The caches that it uses, by number.
     pub fn caches(&self) -> impl Iterator<Item = (usize, Heads)> {
-        self.nodes.iter().filter_map(|node| match node.op {
-            Op::Attention { heads, cache, .. } => Some((cache, heads)),
-            _ => None,
+        self.nodes.iter().filter_map(|node| {
+            let Op::Attention { heads, cache, .. } = node.op else { return None };
+            Some((cache, heads))
         })
     }
 
-    pub(crate) fn mixtures(&self) -> impl Iterator<Item = Experts> {
-        self.nodes.iter().filter_map(|node| match node.op {
-            Op::Mixture { experts, .. } => Some(experts),
-            _ => None,
-        })
+    /// How often each value is read, by a node or as an output.
+    pub(crate) fn readers(&self) -> Vec<usize> {
+        let mut readers = vec![0; self.nodes.len()];
+        for value in self.nodes.iter().flat_map(|node| node.op.inputs()).chain(self.outputs.iter().copied()) {
+            readers[value.0] += 1;
+        }
+        readers
     }
 
     pub(crate) fn width(&self, value: Value) -> usize {
@@ -98,40 +106,45 @@ impl Graph {
 
     /// The most numbers that one token takes in a value, or inside a mixture.
     pub(crate) fn widest(&self) -> usize {
-        let widths = self.nodes.iter().map(|node| match node.op {
-            Op::Mixture { x, routes, experts } => {
-                self.width(routes) / 2 * node.width.max(experts.down.columns).max(self.width(x))
+        let widths = self.values().map(|value| match self.describe(value).weights {
+            WeightUse::Experts { x, routes, experts } => {
+                self.picks(routes) * self.width(value).max(experts.down.columns).max(self.width(x))
             }
-            _ => node.width,
+            WeightUse::Vectors | WeightUse::Table | WeightUse::Matrix(_) => self.width(value),
         });
         widths.max().unwrap_or(1)
     }
 
     pub(crate) fn grains(&self) -> Grains {
-        let in_heads = |mut value: Value, head_size: usize| loop {
-            match self.node(value).op {
-                Op::MatMul { weight, .. } => return Some((weight.id, head_size)),
-                Op::Bias { x, .. } | Op::RmsNorm { x, .. } => value = x,
-                _ => return None,
+        let mut grains = BTreeMap::new();
+        for node in &self.nodes {
+            if let Op::Rope { x, head_size, .. } = node.op {
+                grains.extend(self.product_behind(x).map(|weight| (weight.id, head_size)));
             }
-        };
-        let grains = self.nodes.iter().flat_map(|node| match node.op {
-            Op::Rope { x, head_size, .. } => vec![in_heads(x, head_size)],
-            Op::Attention { q, k, v, heads, .. } => [q, k, v].map(|value| in_heads(value, heads.size)).into(),
-            Op::Mixture { experts, .. } => experts.stacks().map(|it| Some((it.id, it.rows / experts.count))).into(),
-            _ => vec![],
-        });
-        Grains(grains.flatten().collect())
+            if let Op::Attention { q, k, v, heads, .. } = node.op {
+                let products = [q, k, v].into_iter().filter_map(|value| self.product_behind(value));
+                grains.extend(products.map(|weight| (weight.id, heads.size)));
+            }
+        }
+        for experts in self.mixtures() {
+            grains.extend(experts.stacks().map(|stack| (stack.id, stack.rows / experts.count)));
+        }
+        Grains(grains)
     }
 
-    /// For rewriting a graph in place. The caller keeps the shapes right.
-    pub(crate) fn node_mut(&mut self, value: Value) -> &mut Node {
-        &mut self.nodes[value.0]
+    /// The matrix that `value` comes from, through nothing but biases and norms.
+    fn product_behind(&self, mut value: Value) -> Option<Weight> {
+        while let Op::Bias { x, .. } | Op::RmsNorm { x, .. } = self.node(value).op {
+            value = x;
+        }
+        let Op::MatMul { weight, .. } = self.node(value).op else { return None };
+        Some(weight)
     }
 
     /// This graph, followed by the choice of the `count` largest columns of its output.
     pub(crate) fn then_top_k(&self, count: usize) -> Self {
-        let last = Node { op: Op::TopK { x: self.outputs[0], count }, width: 2 * count };
+        let x = self.outputs[0];
+        let last = Node { op: Op::TopK { x, count }, width: 2 * count, block: self.node(x).block };
         Self { nodes: self.nodes.iter().cloned().chain([last]).collect(), outputs: vec![Value(self.nodes.len())] }
     }
 }

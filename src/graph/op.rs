@@ -7,6 +7,8 @@ use crate::DType;
 
 /// The most that [`Op::TopK`] and [`Op::Route`] select.
 pub(crate) const MAX_TOP_K: usize = 64;
+/// The most taps of a convolution, for each column.
+pub(crate) const MAX_TAPS: usize = 8;
 /// The most experts in a layer.
 pub(crate) const MAX_EXPERTS: usize = 1024;
 
@@ -204,29 +206,22 @@ pub enum Op {
     /// `x` through each of the `experts` that `routes` names, weighted by its value there and summed.
     #[non_exhaustive]
     Mixture { x: Value, routes: Value, experts: Experts },
+    /// `a * b`.
+    #[non_exhaustive]
+    Multiply { a: Value, b: Value },
+    /// A causal convolution of each column of `x` on its own. The vector `taps` has as many numbers for each
+    /// column, side by side, and the last of them is for the token itself.
+    ///
+    /// The numbered `state` has the rows of `x` that the next step needs, oldest first, as `f32`. A step at
+    /// position zero takes them to be zeros.
+    #[non_exhaustive]
+    Convolve { x: Value, taps: Weight, state: usize },
+    /// Like `Route`, but the values are the sigmoid of `x`, and are ranked with the vector `bias` added.
+    #[non_exhaustive]
+    RouteSigmoid { x: Value, bias: Weight, count: usize, normalise: bool },
 }
 
 impl Op {
-    /// The variant's name, for messages.
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::Input { .. } => "Input",
-            Self::Embed { .. } => "Embed",
-            Self::RmsNorm { .. } => "RmsNorm",
-            Self::MatMul { .. } => "MatMul",
-            Self::Bias { .. } => "Bias",
-            Self::Scale { .. } => "Scale",
-            Self::Angles { .. } => "Angles",
-            Self::Rope { .. } => "Rope",
-            Self::Attention { .. } => "Attention",
-            Self::Gated { .. } => "Gated",
-            Self::Add { .. } => "Add",
-            Self::TopK { .. } => "TopK",
-            Self::Route { .. } => "Route",
-            Self::Mixture { .. } => "Mixture",
-        }
-    }
-
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         self.clone().inputs_mut().into_iter().map(|value| *value).collect()
@@ -240,10 +235,13 @@ impl Op {
             | Self::Bias { x, .. }
             | Self::Scale { x, .. }
             | Self::TopK { x, .. }
-            | Self::Route { x, .. } => vec![x],
+            | Self::Route { x, .. }
+            | Self::Convolve { x, .. }
+            | Self::RouteSigmoid { x, .. } => vec![x],
             Self::Rope { x: a, angles: b, .. }
             | Self::Gated { gate: a, up: b, .. }
             | Self::Add { a, b }
+            | Self::Multiply { a, b }
             | Self::Mixture { x: a, routes: b, .. } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
         }
@@ -255,6 +253,7 @@ impl Op {
             Self::Embed { table: weight, .. } | Self::MatMul { weight, .. } | Self::Bias { bias: weight, .. } => {
                 vec![weight]
             }
+            Self::Convolve { taps: vector, .. } | Self::RouteSigmoid { bias: vector, .. } => vec![vector],
             Self::RmsNorm { norm, .. } => vec![norm.gain],
             Self::Angles { divisors, .. } => Vec::from_iter(divisors),
             Self::Mixture { experts, .. } => experts.stacks().into(),
@@ -264,6 +263,7 @@ impl Op {
             | Self::Attention { .. }
             | Self::Gated { .. }
             | Self::Add { .. }
+            | Self::Multiply { .. }
             | Self::TopK { .. }
             | Self::Route { .. } => vec![],
         }

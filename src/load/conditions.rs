@@ -38,7 +38,7 @@ impl Files {
             let _ = file.sync_all();
             os::evict_from_page_cache(file, 0..len);
             let cached = HostRegion::map_file(file, 0, len).ok().and_then(|it| os::cached_share(&it.read().ok()?));
-            cached.is_some_and(|share| share < 0.1)
+            cached.is_some_and(|placed| placed < 0.1)
         })
     }
 
@@ -48,8 +48,9 @@ impl Files {
         let cores = threads::cores();
         let start = Instant::now();
         for part in &self.0 {
-            let (reader, len, next) =
-                (Reader::new(part, None, mode, false), part.len.unwrap_or(0), AtomicUsize::new(0));
+            let reader = Reader::new(part, None, mode, false);
+            let len = part.len.unwrap_or(0);
+            let next = AtomicUsize::new(0);
             threads::each(0..if reader.is_direct() { 8 } else { cores.min(8) }, |_| {
                 let slot = HostRegion::allocate(PIECE + SLOT_MARGIN, 1)?;
                 let mut offsets =

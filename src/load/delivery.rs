@@ -28,9 +28,11 @@ impl Comb {
 
     /// Packs what it takes of `source`, which lies at `offset`.
     pub fn gather(&self, source: &[u8], offset: usize, packed: &mut [u8]) {
-        let (before, end) = (self.taken(offset), offset + source.len());
+        let before = self.taken(offset);
+        let end = offset + source.len();
         for row in (offset - (offset - self.start) % self.stride..end).step_by(self.stride) {
-            let (from, to) = (row.max(offset), end.min(row + self.width));
+            let from = row.max(offset);
+            let to = end.min(row + self.width);
             if from < to {
                 packed[self.taken(from) - before..][..to - from].copy_from_slice(&source[from - offset..to - offset]);
             }
@@ -57,7 +59,8 @@ impl Delivery {
             return Ok(None);
         }
         let taken = |offset| self.comb.map_or(offset, |comb| comb.taken(offset));
-        let (offset, len) = (taken(bytes.start) - taken(self.bytes.start), taken(bytes.end) - taken(bytes.start));
+        let offset = taken(bytes.start) - taken(self.bytes.start);
+        let len = taken(bytes.end) - taken(bytes.start);
         let target = match &self.target {
             Target::Device(buffer) => Target::Device(buffer.slice(offset, len)?),
             Target::Host(region) => Target::Host(region.slice(offset, len)?),
@@ -78,7 +81,8 @@ pub(super) struct Batch {
 pub(super) fn batches(deliveries: &[Delivery], size: usize, origin: impl Fn(usize) -> usize) -> Result<Vec<Batch>> {
     let mut cells: BTreeMap<(usize, usize), Batch> = BTreeMap::new();
     for delivery in deliveries {
-        let (part, shift) = (delivery.part, origin(delivery.part) % size);
+        let part = delivery.part;
+        let shift = origin(delivery.part) % size;
         for cell in (shift + delivery.bytes.start) / size..(shift + delivery.bytes.end).div_ceil(size) {
             let Some(piece) = delivery.within((cell * size).saturating_sub(shift)..(cell + 1) * size - shift)? else {
                 continue;

@@ -8,7 +8,7 @@ use crate::{
     backend::{Buffer, latency::submission_time},
     graph::Weight,
     host::os,
-    plan::{Placement, Rung, Share},
+    plan::{DevicePlacement, Placement, Rung},
     source::Bytes,
 };
 
@@ -33,24 +33,24 @@ impl Pinning {
         self.shortfall.get_or_insert_with(|| reason.to_string());
     }
 
-    /// The share's host weights: those to pin, and the others.
-    pub fn divide(&mut self, share: &Share, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
+    /// The device's host weights: those to pin, and the others.
+    pub fn divide(&mut self, placed: &DevicePlacement, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
         let in_memory = routes.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)));
-        let takes_ram = rung != Rung::InPlace || !(in_memory || share.lives_on_host());
+        let takes_ram = rung != Rung::InPlace || !(in_memory || placed.lives_on_host());
         let (mut allowed, reason) = match self.pin {
             // A device that works on host memory has nothing to stage into.
-            _ if share.lives_on_host() && !takes_ram => (usize::MAX, ""),
-            PinMode::Off if !share.lives_on_host() => return (Vec::new(), share.on_host.clone()),
+            _ if placed.lives_on_host() && !takes_ram => (usize::MAX, ""),
+            PinMode::Off if !placed.lives_on_host() => return (Vec::new(), placed.on_host.clone()),
             PinMode::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
-            PinMode::Auto => (share.backend().free_host_memory(), "the driver's budget for host memory is spent"),
+            PinMode::Auto => (placed.backend().free_host_memory(), "the driver's budget for host memory is spent"),
             _ if takes_ram => (self.ram_left, "they are larger than the free RAM"),
             _ => (usize::MAX, ""),
         };
-        let fitting = share
+        let fitting = placed
             .on_host
             .iter()
             .take_while(|weight| allowed.checked_sub(weight.bytes()).inspect(|&left| allowed = left).is_some());
-        let (pinned, others) = share.on_host.split_at(fitting.count());
+        let (pinned, others) = placed.on_host.split_at(fitting.count());
         self.ram_left = self.ram_left.saturating_sub(pinned.iter().map(Weight::bytes).sum());
         if !others.is_empty() {
             self.fall_short(reason);
@@ -61,18 +61,18 @@ impl Pinning {
     /// Runs `import`, and drops its result if submissions that use it are much slower.
     pub(super) fn unless_costly(
         &mut self,
-        share: &Share,
+        placed: &DevicePlacement,
         import: impl FnOnce() -> Result<Imported>,
     ) -> Result<Option<Imported>> {
-        if self.pin != PinMode::Auto || share.lives_on_host() {
+        if self.pin != PinMode::Auto || placed.lives_on_host() {
             return import().map(Some);
         }
-        let before = submission_time(share.backend(), &[])?;
+        let before = submission_time(placed.backend(), &[])?;
         let imported = import()?;
         let buffers = imported.shards.iter().map(|(_, shard)| shard.buffer.clone()).filter(Buffer::is_pinned);
-        let after = submission_time(share.backend(), &Vec::from_iter(buffers))?;
+        let after = submission_time(placed.backend(), &Vec::from_iter(buffers))?;
         if after > 2 * before + TOLERATED_DELAY {
-            let name = &share.backend().capabilities().name;
+            let name = &placed.backend().capabilities().name;
             self.fall_short(format!("pinning slowed each submission to {name} from {before:.0?} to {after:.0?}"));
             return Ok(None);
         }

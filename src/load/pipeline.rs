@@ -157,7 +157,8 @@ impl<'a> Cursor<'a> {
     /// Starts the copies that need no read. Returns them, and the deliveries that do need one.
     fn copy_in_place(&self, batch: &Batch, reader: &Reader<'_>) -> Result<(Copies, Vec<Delivery>)> {
         let Pipeline { backends, routes, .. } = self.shared;
-        let (mut copies, mut rest) = (Copies::new(), batch.deliveries.clone());
+        let mut copies = Copies::new();
+        let mut rest = batch.deliveries.clone();
         let Some(view) = reader.view.as_ref().filter(|_| routes.upload_in_place) else { return Ok((copies, rest)) };
         for (device, &backend) in
             backends.iter().enumerate().filter(|&(device, _)| routes.rung(device) == Rung::InPlace)
@@ -197,14 +198,17 @@ impl<'a> Cursor<'a> {
         finish(std::mem::take(&mut self.slots[slot]))?;
 
         // The read lands in the first device's view, so that a device that stages costs no extra copy.
-        let (first, slot_start) = (piece.deliveries[0].device, (self.index * SLOTS_PER_CURSOR + slot) * slot_bytes);
+        let first = piece.deliveries[0].device;
+        let slot_start = (self.index * SLOTS_PER_CURSOR + slot) * slot_bytes;
         let landing = ring.views[first].host()?;
         let start = slot_start + reader.read_to_slot(piece.bytes.clone(), &landing.slice(slot_start, SLOT)?)?;
         let mut transfers = vec![Vec::new(); backends.len()];
         let mut packed_end = slot_start + SLOT;
         for Delivery { bytes, device, target, comb, .. } in &piece.deliveries {
-            let (offset, len) = (start + bytes.start - piece.bytes.start, bytes.len());
-            let (source, view) = (landing.slice(offset, len)?, &ring.views[*device]);
+            let offset = start + bytes.start - piece.bytes.start;
+            let len = bytes.len();
+            let source = landing.slice(offset, len)?;
+            let view = &ring.views[*device];
             match (target, comb) {
                 (Target::Host(region), None) => region.copy_from(&source)?,
                 (Target::Host(region), Some(comb)) => comb.gather(&source.read()?, bytes.start, &mut region.write()?),

@@ -35,7 +35,8 @@ impl<'a> Routes<'a> {
         let rungs: Vec<_> = backends.iter().map(rung).collect();
 
         let files = || parts.iter().zip(&views).filter(|(part, _)| matches!(part.bytes, Bytes::File { .. }));
-        let cached = files().all(|(_, view)| view.as_ref().and_then(cached_share).is_none_or(|share| share >= CACHED));
+        let cached =
+            files().all(|(_, view)| view.as_ref().and_then(cached_share).is_none_or(|placed| placed >= CACHED));
         let exceeds_ram = files().filter_map(|(part, _)| part.len).sum::<usize>() > os::available_memory();
         let mode = match options.mode {
             _ if files().next().is_none() && views.iter().all(Option::is_some) => LoadMode::Mmap,

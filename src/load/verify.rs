@@ -4,20 +4,22 @@ use super::Weights;
 use crate::{
     Error, Result,
     backend::{Shard, Transfer},
-    plan::Share,
+    plan::DevicePlacement,
     source::Part,
     units::MIB,
 };
 
 const PIECE: usize = 8 * MIB;
 
-pub(crate) fn verify(share: &Share, weights: &Weights, parts: &[Part]) -> Result<()> {
-    let (backend, all) = (share.backend(), || share.on_device.iter().chain(&share.on_host));
+pub(crate) fn verify(placed: &DevicePlacement, weights: &Weights, parts: &[Part]) -> Result<()> {
+    let backend = placed.backend();
+    let all = || placed.on_device.iter().chain(&placed.on_host);
     let longest_row = all().map(|weight| weight.row_bytes()).max().unwrap_or(0);
     let echo = backend.allocate_host(PIECE.max(longest_row).min(backend.capabilities().max_buffer))?;
     let mut expected = Vec::new();
     for &weight in all() {
-        let (origin, row_bytes) = (share.network.origin(weight), weight.row_bytes());
+        let origin = placed.network.origin(weight);
+        let row_bytes = weight.row_bytes();
         let step = echo.len() / row_bytes;
         for Shard { rows, buffer } in &weights[&weight.id] {
             for run in rows.clone().step_by(step).flat_map(|row| origin.runs_in(row..rows.end.min(row + step))) {

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::{
     Error, HostRegion, Result,
+    backend::cut_rows,
     backend::{Backend, Buffer, Shard, import_confirmed},
     graph::Weight,
-    plan::cut_rows,
     units::MIB,
 };
 
@@ -66,7 +66,8 @@ pub(super) fn import(
 ) -> Result<Imported> {
     let mut untried = windows(spans, region.aligned_interior(alignment), alignment, chunk);
     untried.reverse();
-    let (mut accepted, mut imported) = (Vec::new(), Imported::default());
+    let mut accepted = Vec::new();
+    let mut imported = Imported::default();
     while let Some(window) = untried.pop() {
         match import_confirmed(backend, &region.slice(window.start, window.len())?) {
             Ok(buffer) => accepted.push((window, buffer)),

@@ -1,39 +1,52 @@
-//! Decides what goes where, from tensor sizes, device budgets and speeds, and options.
+//! Decides what goes where. It is a pure function of the network, of facts about the devices, and of the options:
+//! it asks a backend only what that supports and how much scratch it needs, and measures and allocates nothing.
 
+mod estimate;
 mod fit;
-mod ledger;
 mod pack;
 mod report;
-mod slice;
+mod sizes;
 mod split;
 mod strategy;
 mod support;
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
-pub(crate) use pack::{Packing, cut_rows, padded_bytes};
+pub(crate) use pack::{Packing, padded_bytes};
 pub use report::{DevicePlan, Plan, Rung};
-pub(crate) use strategy::{SPEED_KEY, place, split_key};
+pub(crate) use sizes::{PAGE_ROWS, Sizes, StateLayout, StateShape};
+pub(crate) use strategy::place;
 
 use crate::{
-    arch::Network,
-    backend::{BUFFER_ALIGNMENT, Backend, CacheType},
-    graph::{Experts, Graph, Heads, Value, Weight},
+    HostCompute,
+    backend::{BUFFER_ALIGNMENT, Backend},
+    graph::{Experts, Graph, Weight},
+    network::Network,
 };
 
 /// Values that can wait in a device's memory between the parts of a step that reads host weights.
-pub(crate) const PORTS: usize = 4;
+pub(crate) const SEGMENT_BUFFERS: usize = 4;
 
 /// A device, and how much of its memory the model may use.
 #[derive(Clone)]
-pub(crate) struct Room {
+pub(crate) struct DeviceBudget {
     pub backend: Arc<dyn Backend>,
-    pub budget: usize,
+    pub bytes: usize,
+    /// Bytes a second that it reads of its own memory, if that has been measured.
+    pub speed: Option<f64>,
+}
+
+/// All that a plan goes by, beside the network and the options.
+pub(crate) struct Machine {
+    pub devices: Vec<DeviceBudget>,
+    pub host: HostBudget,
+    /// How many times faster a tensor split decoded this model on these devices, if that has been measured.
+    pub tensor_split_gain: Option<f64>,
 }
 
 /// How much host memory weights may take.
 #[derive(Clone, Copy)]
-pub(crate) struct HostRoom {
+pub(crate) struct HostBudget {
     pub budget: usize,
     /// Whether the budget is only what is free, which weights that can stay in their mapping may exceed.
     pub waived: bool,
@@ -42,40 +55,19 @@ pub(crate) struct HostRoom {
 pub(crate) struct Placement {
     pub sizes: Sizes,
     /// The devices that have work, in the order that a step visits them.
-    pub shares: Vec<Share>,
-    /// In a tensor split, the values of which each device computes a part. Otherwise none.
-    pub joints: Vec<Value>,
+    pub devices: Vec<DevicePlacement>,
+    pub is_tensor_split: bool,
+    /// Whether the devices' speeds would have decided their shares, had they been known.
+    pub wants_speeds: bool,
     /// Why it is split this way.
     pub reason: String,
 }
 
-/// What a session is sized for.
-#[derive(Clone, Copy)]
-pub(crate) struct Sizes {
-    pub context: usize,
-    pub batch: usize,
-    /// Positions whose logits are computed at once.
-    pub logit_rows: usize,
-    pub cache_type: CacheType,
-}
-
-impl Sizes {
-    /// Bytes of a batch of rows of this width, aligned.
-    pub fn batch_bytes(&self, width: usize) -> usize {
-        (4 * self.batch * width).next_multiple_of(BUFFER_ALIGNMENT)
-    }
-
-    /// Bytes of one layer's keys, and of its values.
-    pub fn cache_bytes(&self, heads: Heads) -> usize {
-        heads.cache_rows(self.context, self.batch) * self.cache_type.row_bytes(heads.cache_width())
-    }
-}
-
 /// One device's part of the model.
-pub(crate) struct Share {
+pub(crate) struct DevicePlacement {
     /// Its place among the devices that were offered.
     pub device: usize,
-    pub room: Room,
+    pub budget: DeviceBudget,
     /// The whole model or, in a tensor split, this device's slice of it.
     pub network: Arc<Network>,
     pub sections: Range<usize>,
@@ -86,6 +78,8 @@ pub(crate) struct Share {
     pub scratch_bytes: usize,
     /// Rows that the last layer leaves for the output head.
     pub hidden_bytes: usize,
+    /// For the kernels to find pages in.
+    pub page_list_bytes: usize,
     pub offload: OffloadSizes,
     /// All but the weights is needed this many times.
     pub sessions: usize,
@@ -96,8 +90,8 @@ pub(crate) struct Share {
 pub(crate) struct OffloadSizes {
     /// Each of the two buffers that they stream through.
     pub stream_bytes: usize,
-    /// Each of the [`PORTS`].
-    pub port_bytes: usize,
+    /// Each of the [`SEGMENT_BUFFERS`].
+    pub segment_buffer_bytes: usize,
     /// What the scratch grows by, since the graph is cut.
     pub extra_scratch: usize,
     /// Experts that are cached for each layer, and the bytes of them all.
@@ -109,7 +103,7 @@ impl OffloadSizes {
     fn max(self, other: Self) -> Self {
         Self {
             stream_bytes: self.stream_bytes.max(other.stream_bytes),
-            port_bytes: self.port_bytes.max(other.port_bytes),
+            segment_buffer_bytes: self.segment_buffer_bytes.max(other.segment_buffer_bytes),
             extra_scratch: self.extra_scratch.max(other.extra_scratch),
             cached_experts: self.cached_experts.max(other.cached_experts),
             expert_cache_bytes: self.expert_cache_bytes.max(other.expert_cache_bytes),
@@ -117,7 +111,7 @@ impl OffloadSizes {
     }
 
     fn workspace_bytes(&self) -> usize {
-        2 * self.stream_bytes + PORTS * self.port_bytes + self.extra_scratch
+        2 * self.stream_bytes + SEGMENT_BUFFERS * self.segment_buffer_bytes + self.extra_scratch
     }
 }
 
@@ -126,9 +120,9 @@ pub(crate) fn slot_bytes(experts: &Experts, count: usize) -> usize {
     experts.resized(0, count).stacks().iter().map(|stack| stack.bytes().next_multiple_of(BUFFER_ALIGNMENT)).sum()
 }
 
-impl Share {
+impl DevicePlacement {
     pub fn backend(&self) -> &dyn Backend {
-        &*self.room.backend
+        &*self.budget.backend
     }
 
     pub fn is_unified(&self) -> bool {
@@ -144,13 +138,33 @@ impl Share {
         self.network.piece(self.sections.clone())
     }
 
+    /// The matrices that it leaves in host memory.
+    pub fn hosted_matrices(&self) -> Vec<Weight> {
+        let graph = self.graph();
+        graph.values().flat_map(|value| graph.factors(value)).filter(|&weight| self.hosts(weight)).collect()
+    }
+
+    /// What computes with those in decoding. `Auto` if only a measurement can tell.
+    pub fn host_compute(&self, asked: HostCompute, is_pinned: impl Fn(Weight) -> bool) -> HostCompute {
+        let hosted = self.hosted_matrices();
+        match asked {
+            _ if self.lives_on_host() => HostCompute::Gpu,
+            HostCompute::Auto if hosted.is_empty() => HostCompute::Gpu,
+            // Staging reads the weights too, and then they have still to cross the bus.
+            HostCompute::Auto if !hosted.into_iter().all(is_pinned) => HostCompute::Cpu,
+            // It reads the same RAM as the CPU, and needs no round trip through the host.
+            HostCompute::Auto if self.is_unified() => HostCompute::Gpu,
+            asked => asked,
+        }
+    }
+
     pub fn hosts(&self, weight: Weight) -> bool {
         self.on_host.binary_search(&weight).is_ok()
     }
 
     /// Activations and workspaces.
     fn workspace_bytes(&self) -> usize {
-        self.scratch_bytes + self.hidden_bytes + self.offload.workspace_bytes()
+        self.scratch_bytes + self.hidden_bytes + self.page_list_bytes + self.offload.workspace_bytes()
     }
 
     pub fn device_bytes(&self) -> usize {
@@ -165,16 +179,16 @@ impl Share {
 impl Placement {
     /// Each weight counts once, however many devices read it.
     pub fn host_bytes(&self) -> usize {
-        let weights: BTreeSet<_> = self.shares.iter().flat_map(|share| &share.on_host).collect();
+        let weights: BTreeSet<_> = self.devices.iter().flat_map(|placed| &placed.on_host).collect();
         weights.into_iter().map(Weight::bytes).sum()
     }
 
     /// Those of them that are some columns of a tensor, and so cannot stay where the source has them.
     fn repacked_host_bytes(&self) -> usize {
-        let of = |share: &Share| -> usize {
-            let repacked = share.on_host.iter().filter(|&&it| share.network.origin(it).stride != it.row_bytes());
+        let of = |placed: &DevicePlacement| -> usize {
+            let repacked = placed.on_host.iter().filter(|&&it| placed.network.origin(it).stride != it.row_bytes());
             repacked.map(Weight::bytes).sum()
         };
-        self.shares.iter().map(of).sum()
+        self.devices.iter().map(of).sum()
     }
 }

@@ -4,21 +4,9 @@ use std::ops::Range;
 
 use crate::{
     Result,
-    backend::{BUFFER_ALIGNMENT, Buffer},
+    backend::{BUFFER_ALIGNMENT, Buffer, cut_rows},
     graph::Weight,
 };
-
-/// Cuts `rows` at multiples of `grain`, into runs of at most `limit` bytes. The planner has checked
-/// that a grain fits.
-pub(crate) fn cut_rows(
-    weight: Weight,
-    rows: Range<usize>,
-    grain: usize,
-    limit: usize,
-) -> impl Iterator<Item = Range<usize>> {
-    let run = (limit / weight.row_bytes() / grain).max(1) * grain;
-    rows.clone().step_by(run).map(move |start| start..rows.end.min(start.saturating_add(run)))
-}
 
 /// What a weight takes once it is cut and packed.
 pub(crate) fn padded_bytes(weight: Weight, grain: usize, limit: usize) -> usize {

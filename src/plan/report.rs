@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use serde::Serialize;
 
 use super::Placement;
-use crate::{HostCompute, LoadMode, SplitMode, arch::Network, graph::Weight};
+use crate::{HostCompute, LoadMode, SplitMode, graph::Weight, network::Network};
 
 /// Where a model goes, and what it takes there. Caches and scratch are those of one session.
 #[derive(Clone, Debug, Serialize)]
@@ -100,21 +100,21 @@ impl Plan {
         computes: &[HostCompute],
     ) -> Self {
         let devices =
-            placement.shares.iter().zip(rungs).zip(computes).map(|((share, (rung, reason)), &host_compute)| {
+            placement.devices.iter().zip(rungs).zip(computes).map(|((placed, (rung, reason)), &host_compute)| {
                 DevicePlan {
-                    device: share.device,
-                    name: share.backend().capabilities().name.clone(),
-                    layers: share.sections.start.saturating_sub(1)..(share.sections.end - 1).min(network.layers()),
-                    weight_bytes: share.weight_bytes,
-                    cache_bytes: share.cache_bytes,
-                    scratch_bytes: share.workspace_bytes(),
-                    expert_cache_bytes: share.offload.expert_cache_bytes,
-                    total_bytes: share.device_bytes(),
-                    budget_bytes: share.room.budget,
-                    host_weight_bytes: share.on_host.iter().map(Weight::bytes).sum(),
+                    device: placed.device,
+                    name: placed.backend().capabilities().name.clone(),
+                    layers: placed.sections.start.saturating_sub(1)..(placed.sections.end - 1).min(network.layers()),
+                    weight_bytes: placed.weight_bytes,
+                    cache_bytes: placed.cache_bytes,
+                    scratch_bytes: placed.workspace_bytes(),
+                    expert_cache_bytes: placed.offload.expert_cache_bytes,
+                    total_bytes: placed.device_bytes(),
+                    budget_bytes: placed.budget.bytes,
+                    host_weight_bytes: placed.on_host.iter().map(Weight::bytes).sum(),
                     pinned_bytes: None,
                     host_compute,
-                    unified_memory: share.is_unified(),
+                    unified_memory: placed.is_unified(),
                     rung,
                     reason,
                 }
@@ -125,9 +125,12 @@ impl Plan {
             batch: placement.sizes.batch,
             mode,
             host_bytes: placement.host_bytes(),
-            split_mode: if placement.joints.is_empty() { SplitMode::Layer } else { SplitMode::Tensor },
+            split_mode: if placement.is_tensor_split { SplitMode::Tensor } else { SplitMode::Layer },
             split_reason: placement.reason.clone(),
-            exchanges: placement.joints.len().max(placement.shares.len() - 1),
+            exchanges: match placement.is_tensor_split {
+                true => network.blocks().filter(|block| block.all_reduce.is_some()).count(),
+                false => placement.devices.len() - 1,
+            },
             devices: devices.collect(),
         }
     }

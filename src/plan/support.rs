@@ -4,31 +4,33 @@ use std::collections::BTreeSet;
 
 use crate::{
     Result,
-    arch::Network,
     backend::{Backend, CacheType},
     error::require,
-    graph::Op,
+    graph::{Graph, Value},
+    network::Network,
 };
 
 pub(super) fn check(backend: &dyn Backend, network: &Network, cache_type: CacheType) -> Result<()> {
     let device = &backend.capabilities().name;
     require!(backend.supports_cache(cache_type), "{device} has no {cache_type:?} cache; choose another cache type");
     // Sampling adds this to the model's own operations.
-    for node in network.graph.then_top_k(1).nodes() {
+    let graph = network.graph.then_top_k(1);
+    for value in graph.values() {
         require!(
-            backend.supports_op(&node.op),
+            backend.supports_op(&graph.node(value).op),
             "{device} cannot compute {}, as this {} model needs it; choose another device or model",
-            describe(&node.op),
+            describe(&graph, value),
             network.architecture
         );
     }
     Ok(())
 }
 
-fn describe(op: &Op) -> String {
-    let formats = BTreeSet::from_iter(op.weights().iter().map(|weight| weight.dtype.name()));
+fn describe(graph: &Graph, value: Value) -> String {
+    let name = graph.describe(value).name;
+    let formats = BTreeSet::from_iter(graph.node(value).op.weights().iter().map(|weight| weight.dtype.name()));
     match formats.is_empty() {
-        true => op.name().to_owned(),
-        false => format!("{} with weights in {}", op.name(), Vec::from_iter(formats).join(" and ")),
+        true => name.to_owned(),
+        false => format!("{name} with weights in {}", Vec::from_iter(formats).join(" and ")),
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Part, decode_text};
-use crate::{Error, Result, format::impostor, units::MIB};
+use crate::{Error, Result, source::impostor, units::MIB};
 
 /// Far above the largest real `tokenizer.json`.
 const MAX_TEXT_BYTES: usize = 256 * MIB;

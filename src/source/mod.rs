@@ -4,6 +4,7 @@ mod disk;
 mod folder;
 #[cfg(feature = "hub")]
 pub mod hub;
+pub(crate) mod impostor;
 mod part;
 mod plain_text;
 

@@ -79,6 +79,38 @@ CASES: dict[str, dict] = {
         "norm_topk_prob": True,
     },
     "olmoe": {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2},
+    "lfm2": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 4,
+        "full_attn_idxs": [1],
+        "norm_eps": 1e-3,
+        "conv_L_cache": 3,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 32,
+    },
+    "glm4moe": {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 6,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.5,
+        "norm_topk_prob": True,
+        "num_nextn_predict_layers": 0,
+    },
+}
+# The converter drops or replaces these settings, so that its file is a slightly different model.
+AS_CONVERTED: dict[str, dict] = {
+    "mistral": {"sliding_window": None},
+    "gemma3": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6},
+    "olmoe": {"rms_norm_eps": 1e-5},
 }
 
 
@@ -140,5 +172,12 @@ def case(config: dict) -> dict:
     return {"configs": configs, "tensors": shapes, "logits": rounded, "gguf": as_gguf}
 
 
-lines = [f"{json.dumps(name)}: {json.dumps(case(SIZES | config))}" for name, config in CASES.items()]
+def line(name: str) -> str:
+    found = case(SIZES | CASES[name])
+    if name in AS_CONVERTED:
+        found["gguf"]["logits"] = case(SIZES | CASES[name] | AS_CONVERTED[name])["logits"]
+    return f"{json.dumps(name)}: {json.dumps(found)}"
+
+
+lines = [line(name) for name in CASES]
 (Path(__file__).parent / "architectures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

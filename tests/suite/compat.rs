@@ -8,6 +8,8 @@ use vkinfer::{DType, Source, Tokenizer};
 use crate::{
     command_line::{Desk, finish},
     support::{
+        assert_mentions,
+        families::Family,
         scripted::{END, letters, scripted},
         tiny::Tiny,
     },
@@ -15,6 +17,10 @@ use crate::{
 
 /// Through cargo, which does not build examples for every selection of tests.
 pub fn run_example(desk: &Desk, name: &str, arguments: &[&str]) -> String {
+    finish(&mut example(desk, name, arguments), 0).out
+}
+
+fn example(desk: &Desk, name: &str, arguments: &[&str]) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
     cargo.args(["run", "--quiet", "--locked", "--manifest-path", manifest, "--example", name, "--"]).args(arguments);
@@ -24,7 +30,8 @@ pub fn run_example(desk: &Desk, name: &str, arguments: &[&str]) -> String {
     {
         cargo.env_remove(key);
     }
-    finish(desk.prepare(&mut cargo), 0).out
+    desk.prepare(&mut cargo);
+    cargo
 }
 
 /// What the largest of the reference logits spell, token after token.
@@ -51,6 +58,17 @@ fn the_released_examples_follow_the_reference_logits() {
     assert_eq!(run_example(&desk, "released_from_memory", &["plain.gguf", "hi", "8"]), expected);
     assert_eq!(run_example(&desk, "released_own_backend", &["plain.gguf", "hi"]), expected);
     assert_eq!(run_example(&desk, "own_backend", &["plain.gguf", "hi"]), expected);
+}
+
+#[test]
+fn a_released_backend_is_given_nothing_that_came_later() {
+    let desk = Desk::new();
+    for (name, op) in [("lfm2", "Multiply"), ("glm4moe", "RouteSigmoid")] {
+        let family = Family::named(name);
+        let arguments = [family.folder.path().to_str().unwrap(), "hi"];
+        let refusal = finish(&mut example(&desk, "released_own_backend", &arguments), 1);
+        assert_mentions(refusal.err, &[&format!("interpreter cannot compute {op}")]);
+    }
 }
 
 #[test]
@@ -90,5 +108,6 @@ const _: () = {
     each!(is_shareable: Tokenizer, hub::Hub, graph::Builder, backend::cpu::CpuBackend);
     each!(is_shareable: backend::Bindings, backend::Buffer, backend::Cache, backend::Shard, backend::Transfer);
     each!(is_shareable: vulkan::Validation, vulkan::VulkanBackend, vulkan::VulkanOptions);
-    each!(is_movable: Generation<'static>, Session, Source, Box<dyn backend::Program>, Box<dyn backend::Pending>);
+    each!(is_plain_data: EngineOptions, EngineStats, Logprobs, Request, RequestId);
+    each!(is_movable: Engine, Event, Generation<'static>, Session, Source, Box<dyn backend::Program>, Box<dyn backend::Pending>);
 };

@@ -2,9 +2,12 @@
 
 use vkinfer::{
     DType,
-    backend::{Backend, Bindings, Shard, Step, vulkan::CheckOptions},
+    backend::{
+        Backend, Bindings, Shard, Step,
+        vulkan::{Check, CheckOptions},
+    },
     graph::{Builder, Heads},
-    internal::{self},
+    internal,
 };
 
 use crate::{
@@ -12,21 +15,42 @@ use crate::{
     support::{assert_mentions, devices::Gpus},
 };
 
-#[test]
-fn every_variant_matches_the_cpu() {
+/// The cases whose names have `filter`. The table is run in parts, so that all cores have some of it.
+fn check_part(filter: &str, dtypes: &[DType]) -> Vec<Check> {
     let gpus = Gpus::open(1);
     let mut checks = Vec::new();
     let mut options = CheckOptions::default();
-    options.quick = true;
+    (options.quick, options.filter, options.dtypes) = (true, filter.into(), Some(dtypes.into()));
     gpus[0].check(&options, |check| checks.push(check)).unwrap();
     let failed = Vec::from_iter(checks.iter().filter(|check| !check.passed));
     assert!(failed.is_empty(), "{failed:#?}");
-    for family in ["matvec", "tiled", "int8", "flash", "split", "shared region"] {
+    checks
+}
+
+fn assert_ran(checks: &[Check], families: &[&str]) {
+    for family in families {
         assert!(checks.iter().any(|check| check.variant.contains(family)), "no {family} kernel ran");
     }
+}
+
+#[test]
+fn every_product_matches_the_cpu() {
+    assert_ran(&check_part("product", DType::ALL), &["matvec", "tiled", "int8"]);
+}
+
+#[test]
+fn every_embedding_matches_the_cpu() {
+    assert_eq!(check_part("embed", DType::ALL).len(), DType::ALL.len());
+}
+
+/// Without formats, that leaves all cases but those of the two tests above, and a few products.
+#[test]
+fn every_other_kernel_matches_the_cpu() {
+    let checks = check_part("", &[]);
+    assert_ran(&checks, &["flash", "split", "shared region"]);
     assert_eq!(
         checks.iter().any(|check| check.variant.contains("cooperative flash")),
-        !internal::gpu::features(&gpus[0]).contains("no matrices")
+        !internal::gpu::features(&Gpus::open(1)[0]).contains("no matrices")
     );
 }
 

@@ -46,7 +46,7 @@ fn a_backend_that_ignores_the_position_does_not_conform() {
 #[test]
 fn a_model_that_needs_more_than_a_backend_has_is_refused_before_a_byte_moves() {
     let refusal = |source: &dyn Fn() -> Source, lacks: fn(&Op) -> bool| {
-        let card: Arc<Altered> = Altered::card(1 << 30, |it| it.lacks = Some(lacks));
+        let card: Arc<Altered> = Altered::card(1 << 30, |it| it.lacks = lacks);
         let options = options(std::slice::from_ref(&card));
         let planned = ModelFile::open(source()).unwrap().plan(&options).unwrap_err().to_string();
         assert_eq!(Model::load(source(), &options).unwrap_err().to_string(), planned);

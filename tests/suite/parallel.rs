@@ -9,9 +9,7 @@ use std::{
 };
 
 use vkinfer::{
-    DType, Error, LoadOptions, Model, ModelFile, Sampler, Sampling, Source, SplitMode,
-    backend::Backend,
-    internal::{self},
+    DType, Error, LoadOptions, Model, ModelFile, Sampler, Sampling, Source, SplitMode, backend::Backend, internal,
 };
 
 use crate::support::{

@@ -8,10 +8,7 @@ use std::{
     sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
-use vkinfer::{
-    Error, LoadMode, Model, ModelFile, OnProgress, Source,
-    internal::{self},
-};
+use vkinfer::{Error, LoadMode, Model, ModelFile, OnProgress, Source, internal};
 
 use crate::support::{
     assert_close, assert_mentions,

@@ -5,10 +5,7 @@ use std::{fs, sync::LazyLock};
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value as Json, from_value, json};
 use tempfile::TempDir;
-use vkinfer::{
-    Message, ModelFile, Source, Tokenizer,
-    internal::{self},
-};
+use vkinfer::{Message, ModelFile, Source, Tokenizer, internal};
 
 use crate::support::{
     assert_mentions,

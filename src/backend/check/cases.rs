@@ -1,5 +1,6 @@
 //! The table of op cases. Sizes are awkward on purpose: they fill no tile, team or unit evenly.
 
+use super::batches::batches;
 use crate::{
     DType, Result,
     backend::CacheType,
@@ -14,6 +15,10 @@ pub(crate) struct Case {
     pub tokens: usize,
     /// Earlier positions in the caches.
     pub position: usize,
+    /// For a batch of sequences, the position and the rows of each span.
+    pub spans: Vec<(usize, usize)>,
+    /// Cuts a batch's caches into about this many shards, on a device whose bindings have a limit.
+    pub cache_shards: usize,
     pub cache_type: CacheType,
     /// The size of the inputs.
     pub magnitude: f32,
@@ -44,6 +49,8 @@ impl Case {
             graph: builder.finish()?,
             tokens,
             position: 0,
+            spans: Vec::new(),
+            cache_shards: 1,
             cache_type: CacheType::F16,
             magnitude: 1.0,
             subnormal_scales: false,
@@ -85,12 +92,10 @@ impl Case {
 
     /// The matrix of each product.
     pub fn factors(&self) -> Vec<Weight> {
-        let products =
-            self.graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. }));
-        products.flat_map(|node| node.op.weights()).collect()
+        self.graph.values().flat_map(|value| self.graph.factors(value)).collect()
     }
 
-    fn in_every_variant(self) -> Self {
+    pub(super) fn in_every_variant(self) -> Self {
         Self { coverage: Coverage::EveryVariant, ..self }
     }
 }
@@ -231,7 +236,7 @@ pub(super) fn awkward_columns(dtype: DType) -> usize {
 }
 
 pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
-    Ok([formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?].concat())
+    Ok([formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?, batches()?].concat())
 }
 
 /// Each format in every kernel that reads weights.
@@ -366,6 +371,21 @@ fn attention() -> Result<Vec<Case>> {
     varied.map(|it| case(it).map(Case::in_every_variant)).into_iter().chain(plain.map(case)).collect()
 }
 
+/// With three taps it is gated on both sides, as in LFM2.
+pub(super) fn convolution(note: &str, taps: usize, tokens: usize) -> Result<Case> {
+    Case::new(format!("convolution of {taps} taps{note}"), tokens, |g| {
+        let x = g.input(132);
+        let weight = g.weight(if taps == 3 { DType::F32 } else { DType::BF16 }, 1, taps * 132);
+        if taps != 3 {
+            return g.convolve(x, weight);
+        }
+        let [before, after] = [(); 2].map(|()| g.input(132));
+        let h = g.multiply(before, x);
+        let h = g.convolve(h, weight);
+        g.multiply(after, h)
+    })
+}
+
 /// The kernels for nodes that are not fused.
 pub(super) fn on_their_own() -> Result<Vec<Case>> {
     let mut cases = Vec::new();
@@ -399,6 +419,20 @@ pub(super) fn on_their_own() -> Result<Vec<Case>> {
             let logits = g.input(experts);
             g.route(logits, count, normalise)
         })?);
+    }
+    for (experts, count, normalise) in [(160, 8, true), (6, 2, false)] {
+        cases.push(Case::new(format!("sigmoid route to {count} of {experts}"), 9, |g| {
+            let logits = g.input(experts);
+            let bias = g.weight(DType::F32, 1, experts);
+            g.route_sigmoid(logits, bias, count, normalise)
+        })?);
+    }
+    cases.push(Case::new("multiply", 5, |g| {
+        let [a, b] = [(); 2].map(|()| g.input(132));
+        g.multiply(a, b)
+    })?);
+    for (taps, tokens, position) in [(3, 1, 0), (3, 1, 9), (3, 21, 0), (4, 2, 9), (4, 21, 9)] {
+        cases.push(Case { position, ..convolution(&format!(" at {position}"), taps, tokens)? });
     }
     for (width, count) in [(5003, 1), (5003, 40), (70, 64), (3, 3)] {
         cases.push(Case::new(format!("top {count} of {width}"), 2, |g| {

@@ -1,78 +1,31 @@
-//! Makes up the data of a case, puts it on a device, and runs it between guard bytes.
+//! Puts a case on a device, and runs it between guard bytes.
 
 use std::collections::BTreeMap;
 
-use fastrand::Rng;
-
-use super::Case;
+use super::{
+    Case, Data,
+    data::{PAGE_ROWS, POISON},
+};
 use crate::{
     Error, Result,
-    backend::{BUFFER_ALIGNMENT, Backend, Bindings, Buffer, Cache, Program, Shard, Step, Transfer, cpu},
-    graph::Op,
-    plan::cut_rows,
+    backend::{
+        BUFFER_ALIGNMENT, Backend, BatchProgram, Bindings, Buffer, Cache, CachePool, OneSequence, Pools, Shard,
+        Transfer, cut_rows,
+    },
 };
 
 const GUARD_BYTES: usize = BUFFER_ALIGNMENT;
-/// As a number of any format this is NaN, so reading what nothing wrote shows.
-const POISON: u8 = 0xff;
-
-/// A case's numbers, the same for every backend.
-pub(crate) struct Data {
-    pub weights: BTreeMap<usize, Vec<u8>>,
-    pub input: Vec<f32>,
-    tokens: Vec<u32>,
-    /// Keys and values of the earlier positions.
-    caches: BTreeMap<usize, [Vec<u8>; 2]>,
-}
-
-impl Data {
-    pub fn new(case: &Case) -> Self {
-        let mut random = Rng::with_seed(1);
-        let mut weights = BTreeMap::new();
-        let mut vocabulary = u32::MAX;
-        for node in case.graph.nodes() {
-            for weight in node.op.weights() {
-                // Products keep the size of their inputs, as in a trained model.
-                let multiplies = matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. });
-                let size = if multiplies { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
-                let size = case.subnormal_scales.then(|| weight.dtype.subnormal_size()).flatten().unwrap_or(size);
-                weights.insert(weight.id, weight.dtype.random_weights(weight.rows * weight.columns, size, &mut random));
-            }
-            if let Op::Embed { vocabulary: size, .. } = node.op {
-                vocabulary = vocabulary.min(size as u32);
-            }
-        }
-        let tokens = (0..case.tokens).map(|_| random.u32(..vocabulary)).collect();
-        // A thousand levels, so that top-k meets ties.
-        let mut numbers =
-            |count, size: f32| Vec::from_iter((0..count).map(|_| random.i32(-500..500) as f32 / 500.0 * size));
-        let input = numbers(case.tokens * case.graph.input_widths().sum::<usize>(), case.magnitude);
-        let caches = case.graph.caches().map(|(number, heads)| {
-            let (width, row_bytes) = (heads.cache_width(), case.cache_type.row_bytes(heads.cache_width()));
-            let mut history = || {
-                let mut bytes = vec![POISON; heads.cache_rows(context(case), case.tokens) * row_bytes];
-                for row in bytes.chunks_mut(row_bytes).take(case.position) {
-                    cpu::encode_cache_row(case.cache_type, &numbers(width, 2.0), row);
-                }
-                bytes
-            };
-            (number, [history(), history()])
-        });
-        Self { weights, caches: caches.collect(), input, tokens }
-    }
-}
-
-/// Room beyond the step, which stays poisoned.
-fn context(case: &Case) -> usize {
-    case.position + case.tokens + 5
-}
 
 /// A case on one device.
 pub(crate) struct Fixture<'a> {
     backend: &'a dyn Backend,
-    case: &'a Case,
-    data: &'a Data,
+    pub case: &'a Case,
+    pub data: &'a Data,
     pub bindings: Bindings,
+    /// For a batch of sequences.
+    pub pools: Option<Pools>,
+    /// Each cache and state, with what it holds before a run.
+    histories: Vec<(Buffer, &'a [u8])>,
     /// What follows the scratch, the output and each cache.
     guards: Vec<Buffer>,
 }
@@ -87,11 +40,35 @@ impl<'a> Fixture<'a> {
         };
         let scratch = guarded(backend.scratch_bytes(&case.graph, case.tokens))?;
         let mut bindings = Bindings::new(case.tokens, scratch, guarded(4 * case.tokens * case.graph.output_width())?);
-        (bindings.context, bindings.cache_type) = (context(case), case.cache_type);
-        for (&number, [keys, values]) in &data.caches {
-            bindings.caches.insert(number, Cache::new(guarded(keys.len())?, guarded(values.len())?));
+        bindings.context = case.context();
+        bindings.cache_type = case.cache_type;
+        let workspace =
+            guarded(Pools::workspace_bytes(case.tokens, case.spans.len(), case.context().div_ceil(PAGE_ROWS)))?;
+        let mut histories = Vec::new();
+        let mut holding = |bytes: &'a [u8]| guarded(bytes.len()).inspect(|it| histories.push((it.clone(), bytes)));
+        for (&number, bytes) in &data.states {
+            bindings.states.insert(number, holding(bytes)?);
         }
-        let mut it = Self { backend, case, data, bindings, guards };
+        let mut caches = BTreeMap::new();
+        let shards = if backend.capabilities().max_binding == usize::MAX { 1 } else { case.cache_shards };
+        for (number, heads) in case.graph.caches() {
+            let ring_rows = case.ring_rows(heads);
+            let shard_rows = case.cache_rows(heads).div_ceil(shards).next_multiple_of(ring_rows.unwrap_or(PAGE_ROWS));
+            let shard_bytes = shard_rows * case.cache_type.row_bytes(heads.cache_width());
+            let [keys, values] = data.caches[&number].each_ref().map(|bytes| bytes.chunks(shard_bytes));
+            let shards = keys.zip(values).map(|(keys, values)| Ok(Cache::new(holding(keys)?, holding(values)?)));
+            caches.insert(number, CachePool { shards: shards.collect::<Result<_>>()?, shard_rows, ring_rows });
+        }
+        let span_rows = Vec::from_iter(case.spans.iter().map(|&(_, rows)| rows));
+        let pools = match span_rows.len() {
+            0 => {
+                bindings.caches =
+                    caches.into_iter().map(|(number, mut pool)| (number, pool.shards.remove(0))).collect();
+                None
+            }
+            slots => Some(Pools { span_rows, page_rows: PAGE_ROWS, pages: case.pages(), slots, caches, workspace }),
+        };
+        let mut it = Self { backend, case, data, bindings, pools, histories, guards };
         let mut unread = &data.input[..];
         for width in case.graph.input_widths() {
             let input;
@@ -118,26 +95,30 @@ impl<'a> Fixture<'a> {
         Ok(it)
     }
 
-    pub fn step(&self) -> Step<'a> {
-        Step::new(self.case.position, &self.data.tokens)
+    /// With the backend's own choice of kernels.
+    pub fn compile(&self) -> Result<Box<dyn BatchProgram>> {
+        match &self.pools {
+            Some(pools) => self.backend.compile_batched(&self.case.graph, &self.bindings, pools),
+            None => Ok(Box::new(OneSequence(self.backend.compile(&self.case.graph, &self.bindings)?))),
+        }
     }
 
-    /// The result of the backend's own choice of kernels.
     pub fn run_default(&self) -> Result<Vec<f32>> {
-        self.run(&mut *self.backend.compile(&self.case.graph, &self.bindings)?)
+        self.run(&mut *self.compile()?)
     }
 
-    /// Runs `program` on fresh caches and poisoned scratch. Fails if it wrote past a buffer.
-    pub fn run(&self, program: &mut dyn Program) -> Result<Vec<f32>> {
-        let Bindings { scratch, outputs, caches, .. } = &self.bindings;
+    /// Runs `program` on fresh caches and poisoned scratch, and returns its output and then its states. Fails
+    /// if it wrote past a buffer.
+    pub fn run(&self, program: &mut dyn BatchProgram) -> Result<Vec<f32>> {
+        let Bindings { scratch, outputs, states, .. } = &self.bindings;
         let output = &outputs[0];
         for buffer in self.guards.iter().chain([scratch, output]).filter(|buffer| !buffer.is_empty()) {
             self.write(buffer, &vec![POISON; buffer.len()])?;
         }
-        for (cache, [keys, values]) in caches.values().zip(self.data.caches.values()) {
-            self.write(&cache.keys, keys).and_then(|()| self.write(&cache.values, values))?;
+        for (buffer, bytes) in &self.histories {
+            self.write(buffer, bytes)?;
         }
-        program.submit(self.step())?;
+        program.submit(&self.data.batch)?;
         program.wait()?;
         for guard in &self.guards {
             if self.read(guard)?.iter().any(|&byte| byte != POISON) {
@@ -146,7 +127,8 @@ impl<'a> Fixture<'a> {
                 return Err(Error::Driver { device, action, reason: "a kernel wrote past its buffer".into() });
             }
         }
-        Ok(bytemuck::pod_collect_to_vec(&self.read(output)?))
+        let results = [output].into_iter().chain(states.values()).map(|buffer| self.read(buffer));
+        Ok(bytemuck::pod_collect_to_vec(&results.collect::<Result<Vec<_>>>()?.concat()))
     }
 
     fn store(&self, bytes: &[u8], offset: usize) -> Result<Buffer> {

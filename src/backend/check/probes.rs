@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::{
     Case, Extra, Layer,
+    batches::{MIXED, in_spans, rows},
     cases::{awkward_columns, look_up, mixture, norm, on_their_own, project},
 };
 use crate::{DType, Result, backend::CacheType, graph::Heads};
@@ -20,6 +21,8 @@ pub(crate) enum Subject {
     /// What is fused with a layer's products.
     Layer(Extra),
     Experts,
+    /// Attention through pages, for tokens being decoded and for prompts.
+    Pages,
     /// The cases for a node on its own whose names start so.
     Node(&'static str),
 }
@@ -50,6 +53,9 @@ impl Subject {
                 vec![Case { position: 11, ..Case::new("layer", few, |g| layer.build(g))? }]
             }
             Self::Experts => vec![mixture("", few, [DType::Q8_0; 3], 7, 0)?],
+            Self::Pages => {
+                vec![in_spans(Case::attention(Heads::new(4, 2, 32), CacheType::F16, rows(MIXED), 0, 1)?, MIXED)]
+            }
             Self::Node(start) => on_their_own()?.into_iter().filter(|case| case.name.starts_with(start)).collect(),
         })
     }
@@ -72,6 +78,7 @@ impl fmt::Display for Subject {
             Self::Layer(Extra::None) => f.write_str("a layer"),
             Self::Layer(extra) => write!(f, "a layer with {extra:?}"),
             Self::Experts => f.write_str("a mixture of experts"),
+            Self::Pages => f.write_str("attention for several sequences"),
             Self::Node(start) => write!(f, "the case {start:?}"),
         }
     }

@@ -1,10 +1,13 @@
 //! Writes keys and values to a cache.
 
+use std::iter::repeat;
+
 use half::f16;
 
+use super::CpuProgram;
 use crate::{
     Result,
-    backend::{Buffer, CacheType},
+    backend::{Batch, Buffer, CacheRows, CacheType, Span},
     graph::Heads,
     host::WriteGuard,
 };
@@ -14,21 +17,45 @@ pub(super) fn first_seen(heads: Heads, position: usize) -> usize {
     heads.window.map_or(0, |window| (position + 1).saturating_sub(window))
 }
 
-/// Stores `fresh` rows from `position` on, in a `ring` of that many rows. Returns the whole cache.
-pub(super) fn store(
-    buffer: &Buffer,
-    cache_type: CacheType,
-    width: usize,
-    ring: usize,
-    position: usize,
-    fresh: &[f32],
-) -> Result<WriteGuard> {
+/// A layer's cache, once a step's keys and values are in it.
+pub(super) struct Filled<'a> {
+    pub keys: WriteGuard,
+    pub values: WriteGuard,
+    pub cache_type: CacheType,
+    pub row_bytes: usize,
+    /// For each row of the step, its position and where its sequence is cached.
+    pub tokens: Vec<(usize, CacheRows<'a>)>,
+}
+
+/// Appends `k` and `v` to the numbered cache.
+pub(super) fn store<'a>(
+    program: &CpuProgram,
+    number: usize,
+    heads: Heads,
+    batch: &'a Batch,
+    [k, v]: [&[f32]; 2],
+) -> Result<Filled<'a>> {
+    let cache_type = program.bindings.cache_type;
+    let width = heads.cache_width();
     let row_bytes = cache_type.row_bytes(width);
-    let mut bytes = buffer.host()?.write()?;
-    for (position, row) in (position..).zip(fresh.chunks(width)) {
-        encode_cache_row(cache_type, row, &mut bytes[position % ring * row_bytes..][..row_bytes]);
-    }
-    Ok(bytes)
+    let cache = match &program.pools {
+        Some(pools) => &pools.caches[&number].shards[0],
+        None => &program.bindings.caches[&number],
+    };
+    let rows_of = |span: &'a Span| match &program.pools {
+        Some(pools) => CacheRows::of_span(span, pools.page_rows, pools.caches[&number].ring_rows),
+        None => CacheRows::Ring { first: 0, rows: cache.rows(row_bytes) },
+    };
+    let tokens = batch.spans.iter().flat_map(|span| (span.position..span.end()).zip(repeat(rows_of(span))));
+    let tokens = Vec::from_iter(tokens);
+    let append = |buffer: &Buffer, fresh: &[f32]| -> Result<WriteGuard> {
+        let mut bytes = buffer.host()?.write()?;
+        for (&(position, rows), numbers) in tokens.iter().zip(fresh.chunks(width)) {
+            encode_cache_row(cache_type, numbers, &mut bytes[rows.row(position) * row_bytes..][..row_bytes]);
+        }
+        Ok(bytes)
+    };
+    Ok(Filled { keys: append(&cache.keys, k)?, values: append(&cache.values, v)?, cache_type, row_bytes, tokens })
 }
 
 pub(crate) fn encode_cache_row(cache_type: CacheType, row: &[f32], stored: &mut [u8]) {

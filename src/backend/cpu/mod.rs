@@ -2,6 +2,7 @@
 
 mod cache;
 mod ceilings;
+mod convolution;
 mod fast;
 mod kernels;
 mod matrix;
@@ -21,9 +22,13 @@ use self::{
     matrix::Matrix,
     workers::Workers,
 };
-use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Step, StepLimits, Transfer};
+use super::{
+    Backend, Batch, BatchLimits, BatchProgram, Bindings, Buffer, CacheType, Capabilities, Pending, Pools, Program,
+    Span, Step, StepLimits, Transfer,
+};
 use crate::{
     HostRegion, Result,
+    error::require,
     graph::{Graph, Op, Value, Weight},
     host::os,
 };
@@ -56,6 +61,18 @@ impl CpuBackend {
     /// Computes each operation by its definition, in `f32`: slow, and the yardstick for all kernels.
     pub fn reference() -> Self {
         Self::with(Workers::shared(), None)
+    }
+
+    fn runner(&self, graph: &Graph, bindings: &Bindings, pools: Option<&Pools>) -> CpuProgram {
+        CpuProgram {
+            graph: graph.clone(),
+            bindings: bindings.clone(),
+            pools: pools.cloned(),
+            expiring: expiring(graph),
+            workers: self.workers.clone(),
+            isa: self.isa,
+            workspaces: self.workspaces.clone(),
+        }
     }
 
     fn with(workers: Arc<Workers>, isa: Option<Isa>) -> Self {
@@ -119,15 +136,17 @@ impl Backend for CpuBackend {
 
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
         let limits = bindings.check(graph, &self.capabilities, 0)?;
-        Ok(Box::new(CpuProgram {
-            graph: graph.clone(),
-            bindings: bindings.clone(),
-            limits,
-            expiring: expiring(graph),
-            workers: self.workers.clone(),
-            isa: self.isa,
-            workspaces: self.workspaces.clone(),
-        }))
+        Ok(Box::new(Checked { program: self.runner(graph, bindings, None), limits }))
+    }
+
+    fn supports_batches(&self) -> bool {
+        true
+    }
+
+    fn compile_batched(&self, graph: &Graph, bindings: &Bindings, pools: &Pools) -> Result<Box<dyn BatchProgram>> {
+        let limits = pools.check(graph, bindings, &self.capabilities, 0)?;
+        require!(pools.caches.values().all(|pool| pool.shards.len() == 1), "the CPU takes each cache in one shard");
+        Ok(Box::new(Checked { program: self.runner(graph, bindings, Some(pools)), limits }))
     }
 }
 
@@ -152,31 +171,54 @@ impl Pending for Done {
 struct CpuProgram {
     graph: Graph,
     bindings: Bindings,
-    limits: StepLimits,
+    pools: Option<Pools>,
     expiring: Vec<Vec<Value>>,
     workers: Arc<Workers>,
     isa: Option<Isa>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
 }
 
-impl Pending for CpuProgram {
+/// A program, with what its steps or its batches must keep to.
+struct Checked<L> {
+    program: CpuProgram,
+    limits: L,
+}
+
+impl<L: Send> Pending for Checked<L> {
     fn wait(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-impl Program for CpuProgram {
+impl Program for Checked<StepLimits> {
     fn submit(&mut self, step: Step<'_>) -> Result<()> {
         self.limits.check(step)?;
-        let Some(isa) = self.isa else { return reference::run(self, step) };
-        let mut workspace = self.workspaces.lock().pop().unwrap_or_default();
-        let outcome = self.workers.run(|team| workspace.run(Context { team, isa }, self, step));
-        self.workspaces.lock().push(workspace);
-        outcome
+        let span = Span { position: step.position, rows: self.program.bindings.tokens, ..Span::default() };
+        self.program.run(&Batch { tokens: step.tokens.to_vec(), spans: vec![span] })
     }
 }
 
+impl BatchProgram for Checked<BatchLimits> {
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        self.limits.check(batch)?;
+        self.program.run(batch)
+    }
+}
+
+/// The position of each row.
+fn positions(batch: &Batch) -> impl Iterator<Item = usize> {
+    batch.spans.iter().flat_map(|span| span.position..span.end())
+}
+
 impl CpuProgram {
+    fn run(&self, batch: &Batch) -> Result<()> {
+        let Some(isa) = self.isa else { return reference::run(self, batch) };
+        let mut workspace = self.workspaces.lock().pop().unwrap_or_default();
+        let outcome = self.workers.run(|team| workspace.run(Context { team, isa }, self, batch));
+        self.workspaces.lock().push(workspace);
+        outcome
+    }
+
     fn matrix(&self, weight: Weight) -> Result<Matrix> {
         Matrix::borrow(weight, &self.bindings.weights[&weight.id])
     }

@@ -64,3 +64,21 @@ fn steps_that_run_at_once_leave_each_other_alone() {
         }
     });
 }
+
+#[test]
+fn a_batch_that_would_leave_its_pools_is_refused() {
+    let case = table(&[], true).unwrap().into_iter().find(|case| case.spans.len() > 1).unwrap();
+    let (backend, data) = (CpuBackend::reference(), Data::new(&case));
+    let mut program = Fixture::new(&backend, &case, &data).unwrap().compile().unwrap();
+    let mut refusal = |spoil: fn(&mut Vec<Span>)| {
+        let mut batch = data.batch.clone();
+        spoil(&mut batch.spans);
+        program.submit(&batch).unwrap_err().to_string()
+    };
+    assert!(refusal(|spans| spans[0].pages[1] = 9999).contains("outside the pool"));
+    assert!(refusal(|spans| _ = spans[0].pages.pop()).contains("too few pages"));
+    assert!(refusal(|spans| spans[0].slot = 9999).contains("slot 9999"));
+    assert!(refusal(|spans| spans[0].slot = spans[1].slot).contains("twice"));
+    assert!(refusal(|spans| spans[0].position = usize::MAX).contains("overruns"));
+    assert!(refusal(|spans| spans[0].rows += 1).contains("takes spans"));
+}

@@ -1,21 +1,36 @@
 //! Joins the nodes of a graph into the larger steps that kernels carry out.
 
-use super::steps::{Adjustment, Finish, Fused, Mixture, NewHeads, Outlet, Product, Rotation, Router, Target};
-use crate::{
-    backend::CacheType,
-    graph::{Graph, Heads, Norm, Op, Value, Weight},
+use super::steps::{
+    Adjustment, Attention, Convolution, Finish, Fused, Mixture, NewHeads, Outlet, Product, Rotation, Router, Target,
 };
+use crate::graph::{Graph, Heads, Norm, Op, RowSource, Value, Weight};
+
+/// Which kernel writes keys and values to the cache.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CacheWrites {
+    /// The one that computes them.
+    Fused,
+    /// One of its own. A quantised cache needs the largest of 32 results, which no one invocation has, and
+    /// a cache in shards needs more bindings than a product has.
+    Separate,
+}
 
 /// Works back from the outputs, so that each node absorbs the inputs that only it reads.
-pub(super) fn fuse(graph: &Graph, tokens: usize, cache_type: CacheType) -> Vec<Fused> {
-    let fuser = Fuser { graph, readers: readers(graph), tokens, cache_type };
+pub(super) fn fuse(graph: &Graph, tokens: usize, cache_writes: CacheWrites) -> Vec<Fused> {
+    let fuser = Fuser { graph, readers: graph.readers(), tokens, cache_writes };
     let mut needed = vec![false; graph.nodes().len()];
     graph.outputs().iter().for_each(|output| needed[output.index()] = true);
     let mut reversed = Vec::new();
+    // The states of nodes that a later one has absorbed.
+    let mut served = Vec::new();
     for value in graph.values().rev() {
-        // Attention always runs, for the sake of its cache.
-        if needed[value.index()] || matches!(graph.node(value).op, Op::Attention { .. }) {
+        // What has a state always runs, for the sake of later steps.
+        let has_state = matches!(graph.describe(value).rows, RowSource::State(number, _) if !served.contains(&number));
+        if needed[value.index()] || has_state {
             for step in fuser.steps_ending_in(value).into_iter().rev() {
+                if let Fused::Convolution(convolution) = &step {
+                    served.push(convolution.state);
+                }
                 let (reads, writes) = step.values(graph);
                 writes.into_iter().for_each(|value| needed[value.index()] = false);
                 reads.into_iter().for_each(|value| needed[value.index()] = true);
@@ -26,20 +41,11 @@ pub(super) fn fuse(graph: &Graph, tokens: usize, cache_type: CacheType) -> Vec<F
     reversed.into_iter().rev().collect()
 }
 
-/// How often each value is read, by a node or as an output.
-pub(super) fn readers(graph: &Graph) -> Vec<usize> {
-    let mut readers = vec![0; graph.nodes().len()];
-    for value in graph.nodes().iter().flat_map(|node| node.op.inputs()).chain(graph.outputs().iter().copied()) {
-        readers[value.index()] += 1;
-    }
-    readers
-}
-
 struct Fuser<'a> {
     graph: &'a Graph,
     readers: Vec<usize>,
     tokens: usize,
-    cache_type: CacheType,
+    cache_writes: CacheWrites,
 }
 
 impl Fuser<'_> {
@@ -57,18 +63,40 @@ impl Fuser<'_> {
             }
             Op::Attention { q, k, v, heads, cache } => {
                 let mut steps = self.heads([q, k, v], heads, cache).unwrap_or_default();
-                if steps.is_empty() || self.cache_type != CacheType::F16 {
+                if steps.is_empty() || self.cache_writes == CacheWrites::Separate {
                     steps.push(Fused::Store { k, v, heads, cache });
                 }
                 let absorbed = steps.last().and_then(|step| self.as_new_heads(step));
                 steps.truncate(steps.len() - usize::from(absorbed.is_some()));
                 let (raw_q, new_heads) = absorbed.unzip();
-                steps.push(Fused::Attend { q: raw_q.unwrap_or(q), new_heads, heads, cache, out });
+                steps.push(Fused::Attend(Attention { q: raw_q.unwrap_or(q), new_heads, heads, cache, out }));
                 return steps;
             }
-            _ => self.draining(op, outlet),
+            Op::Convolve { .. } => self.convolution(op, None, out),
+            Op::Multiply { a, b } => {
+                [(b, a), (a, b)].into_iter().find_map(|(x, gate)| self.convolution(self.private(x)?, Some(gate), out))
+            }
+            Op::Scale { .. } | Op::MatMul { .. } | Op::RmsNorm { .. } | Op::Mixture { .. } => self.draining(op, outlet),
+            Op::Input { .. }
+            | Op::Embed { .. }
+            | Op::Bias { .. }
+            | Op::Angles { .. }
+            | Op::Rope { .. }
+            | Op::TopK { .. }
+            | Op::Route { .. }
+            | Op::RouteSigmoid { .. } => None,
         };
         vec![fused.unwrap_or(Fused::Node(out))]
+    }
+
+    /// The step that computes `op`, if that is a convolution, with any gate before it.
+    fn convolution(&self, op: &Op, gate_after: Option<Value>, out: Value) -> Option<Fused> {
+        let &Op::Convolve { x, taps, state } = op else { return None };
+        let (x, gate_before) = match self.private(x) {
+            Some(&Op::Multiply { a, b }) => (b, Some(a)),
+            _ => (x, None),
+        };
+        Some(Fused::Convolution(Convolution { x, gate_before, gate_after, taps, state, out }))
     }
 
     /// The step that computes `op` into `outlet`, if there is a kernel for that.
@@ -99,10 +127,9 @@ impl Fuser<'_> {
             return None;
         }
         let (raw, adjustment) = self.adjusted([unturned_q, unturned_k, v], heads.size);
-        // A quantised cache needs the largest of 32 results, which no one invocation has.
-        let targets = match self.cache_type {
-            CacheType::F16 => [Target::Value(q), Target::Keys, Target::Values],
-            CacheType::Q8_0 | CacheType::Q4_0 => [q, k, v].map(Target::Value),
+        let targets = match self.cache_writes {
+            CacheWrites::Fused => [Target::Value(q), Target::Keys, Target::Values],
+            CacheWrites::Separate => [q, k, v].map(Target::Value),
         };
         let product = |targets: [Target; 3], rotation| {
             let [(x, to_q), (k_x, to_k), (v_x, to_v)] =
@@ -116,7 +143,7 @@ impl Fuser<'_> {
         let biased = raw[2] != v;
         let values = if biased { Target::Value(raw[2]) } else { targets[2] };
         let product = product([Target::Value(raw[0]), Target::Value(raw[1]), values], None);
-        let takes_values = biased || (product.is_none() && self.cache_type == CacheType::F16);
+        let takes_values = biased || (product.is_none() && self.cache_writes == CacheWrites::Fused);
         let parts = raw.into_iter().zip(targets).take(2 + usize::from(takes_values)).collect();
         Some(product.into_iter().chain([Fused::FinishHeads { parts, adjustment, rotation, heads, cache }]).collect())
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use crate::{DType, backend::Buffer};
+use crate::{DType, backend::Buffer, graph::Activation};
 
 pub(super) const MATRIX_SLOTS: u32 = 3;
 pub(super) const OUTPUT_SLOTS: u32 = 3;
@@ -49,6 +49,8 @@ pub(super) enum Constant {
     Experts,
     Normalise,
     NativeScales,
+    Page,
+    ShardRows,
 }
 
 /// A shader with its constants chosen: what becomes one pipeline.
@@ -72,6 +74,14 @@ impl Kernel {
     /// Uses subgroup operations, at this size, on a device that has them.
     pub fn in_subgroups(self, size: Option<u32>) -> Self {
         size.into_iter().fold(self, |kernel, size| kernel.with(Constant::Subgroup, size))
+    }
+
+    /// Sets what `gated` in common.glsl applies.
+    pub fn activating(self, activation: Activation) -> Self {
+        match activation {
+            Activation::Silu => self.with(Constant::Gelu, false),
+            Activation::Gelu => self.with(Constant::Gelu, true),
+        }
     }
 
     pub fn subgroup(&self) -> Option<u32> {

@@ -4,6 +4,7 @@
 //! chosen kernels (`variants`, `tune`), given barriers (`schedule`) and recorded (`program`). No family of
 //! kernels is used before it has given right results on the device (`trust`).
 
+mod batch;
 mod ceilings;
 mod commands;
 mod descriptors;
@@ -48,6 +49,7 @@ pub use select::{DeviceInfo, DeviceType};
 pub use tune::{Timing, Trial};
 
 use self::{
+    batch::VulkanBatchProgram,
     device::Device,
     disk_cache::CacheFile,
     hardware::{Feature, Hardware},
@@ -65,7 +67,10 @@ use self::{
     variants::{Problem, Variant},
 };
 pub use super::conformance::{Check, CheckOptions};
-use super::{Backend, Bindings, Buffer, CacheType, Capabilities, Pending, Program, Transfer};
+use super::{
+    Backend, BatchProgram, Bindings, Buffer, CacheType, Capabilities, OneSequence, Pending, Pools, Program, Transfer,
+    check::Fixture,
+};
 use crate::{
     Error, HostRegion, Result,
     error::require,
@@ -217,15 +222,19 @@ impl VulkanBackend {
         self.tuning.choose(problem, &self.trust.hardware().candidates(problem))
     }
 
-    /// Compiles with the caller's choice of kernels, tried or not.
+    /// Compiles a case with the caller's choice of kernels, tried or not.
     fn compile_with(
         &self,
-        graph: &Graph,
-        bindings: &Bindings,
+        fixture: &Fixture<'_>,
         hardware: Hardware,
         choose: &mut dyn FnMut(Problem) -> Variant,
-    ) -> Result<Box<dyn Program>> {
-        self.record(graph, bindings, || lower::lower(graph, bindings, hardware, choose))
+    ) -> Result<Box<dyn BatchProgram>> {
+        let Fixture { case, bindings, pools, .. } = fixture;
+        let lower = || lower::lower(&case.graph, bindings, pools.as_ref(), hardware, choose);
+        match pools {
+            Some(pools) => self.record_batched(&case.graph, bindings, pools, lower),
+            None => Ok(Box::new(OneSequence(self.record(&case.graph, bindings, lower)?))),
+        }
     }
 
     fn record(
@@ -237,12 +246,35 @@ impl VulkanBackend {
         let _span = tracing::debug_span!("record", tokens = bindings.tokens).entered();
         let limits = bindings.check(graph, &self.capabilities, self.scratch_bytes(graph, bindings.tokens))?;
         let mut lowered = lower()?;
-        // Kernels read the step from a copy in the scratch, since host memory may be across a bus.
-        let header = self.allocate_host(lowered.header.len())?;
-        header.host()?.write()?.copy_from_slice(&lowered.header);
-        let step = header.host()?.slice(lowered.step.start, lowered.step.len())?;
-        lowered.commands.insert(0, Command::Copy(Transfer::new(header, &bindings.scratch)?));
+        let header = self.send_first(&lowered.header, &bindings.scratch, &mut lowered.commands)?;
+        let step = header.slice(lowered.step.start, lowered.step.len())?;
         Ok(Box::new(VulkanProgram { recording: Recording::new(self, lowered.commands)?, step, limits }))
+    }
+
+    fn record_batched(
+        &self,
+        graph: &Graph,
+        bindings: &Bindings,
+        pools: &Pools,
+        lower: impl FnOnce() -> Result<Lowered>,
+    ) -> Result<Box<dyn BatchProgram>> {
+        let _span = tracing::debug_span!("record", tokens = bindings.tokens).entered();
+        let limits = pools.check(graph, bindings, &self.capabilities, self.scratch_bytes(graph, bindings.tokens))?;
+        let Lowered { mut commands, header: tables, .. } = lower()?;
+        self.send_first(&tables, &bindings.scratch, &mut commands)?;
+        let workspace = pools.used_workspace(bindings)?;
+        let header = self.send_first(&vec![0; workspace.len()], &workspace, &mut commands)?;
+        Ok(Box::new(VulkanBatchProgram { recording: Recording::new(self, commands)?, header, limits }))
+    }
+
+    /// Starts `commands` with a copy of `bytes` to the device, since kernels should not read them across a bus.
+    /// Returns where the host can change them between runs.
+    fn send_first(&self, bytes: &[u8], to: &Buffer, commands: &mut Vec<Command>) -> Result<HostRegion> {
+        let staging = self.allocate_host(bytes.len())?;
+        let region = staging.host()?.clone();
+        region.write()?.copy_from_slice(bytes);
+        commands.insert(0, Command::Copy(Transfer::new(staging, to)?));
+        Ok(region)
     }
 }
 
@@ -308,7 +340,15 @@ impl Backend for VulkanBackend {
     }
 
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
-        self.record(graph, bindings, || self.lower_onto_trusted_kernels(graph, bindings))
+        self.record(graph, bindings, || self.lower_onto_trusted_kernels(graph, bindings, None))
+    }
+
+    fn supports_batches(&self) -> bool {
+        true
+    }
+
+    fn compile_batched(&self, graph: &Graph, bindings: &Bindings, pools: &Pools) -> Result<Box<dyn BatchProgram>> {
+        self.record_batched(graph, bindings, pools, || self.lower_onto_trusted_kernels(graph, bindings, Some(pools)))
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{fuse::fuse, steps::Fused};
+use super::{
+    fuse::{CacheWrites, fuse},
+    steps::Fused,
+};
 use crate::{
-    backend::{BUFFER_ALIGNMENT, CacheType},
+    backend::BUFFER_ALIGNMENT,
     graph::{Graph, Op, Value},
     units::MIB,
 };
@@ -39,9 +42,9 @@ pub(super) fn most_slots(picks: usize, experts: usize, tile_tokens: usize) -> us
 
 /// A layout only grows with the tokens, except that a single token is fused otherwise.
 pub(super) fn bytes_for_up_to(graph: &Graph, tokens: usize) -> usize {
-    let layout = |tokens, cache_type| Layout::new(graph, &fuse(graph, tokens, cache_type), tokens).bytes;
+    let layout = |tokens, cache_writes| Layout::new(graph, &fuse(graph, tokens, cache_writes), tokens).bytes;
     let cases = [tokens, 1].into_iter();
-    cases.flat_map(|tokens| [CacheType::F16, CacheType::Q8_0].map(|it| layout(tokens, it))).max().unwrap_or(0)
+    cases.flat_map(|tokens| [CacheWrites::Fused, CacheWrites::Separate].map(|it| layout(tokens, it))).max().unwrap_or(0)
 }
 
 impl Layout {
@@ -88,7 +91,18 @@ impl Layout {
                 Op::Attention { .. } => partials = partials.max((4096 * node.width).min(8 * MIB)),
                 // Two rounds of the tournament, each of at most a quarter of the candidates.
                 Op::TopK { x, .. } => partials = partials.max(tokens * (4 * graph.node(x).width + 2048)),
-                _ => {}
+                Op::Input { .. }
+                | Op::Embed { .. }
+                | Op::Bias { .. }
+                | Op::Scale { .. }
+                | Op::Angles { .. }
+                | Op::Rope { .. }
+                | Op::Gated { .. }
+                | Op::Add { .. }
+                | Op::Route { .. }
+                | Op::Multiply { .. }
+                | Op::Convolve { .. }
+                | Op::RouteSigmoid { .. } => {}
             }
         }
         let [converted, partials, sorted_picks, expert_hidden, expert_outputs] =

@@ -34,7 +34,7 @@ impl VulkanBackend {
         let (mut round, mut rounds) = (0, 1);
         while round < rounds {
             let mut used = BTreeSet::new();
-            let program = self.compile_with(&case.graph, &fixture.bindings, hardware, &mut |problem| {
+            let program = self.compile_with(&fixture, hardware, &mut |problem| {
                 let mut candidates = hardware.candidates(problem);
                 match case.coverage {
                     Coverage::Default => candidates.truncate(1),

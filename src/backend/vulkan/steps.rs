@@ -12,6 +12,7 @@ pub(super) enum Fused {
         outlet: Outlet,
     },
     Mixture(Mixture),
+    Convolution(Convolution),
     /// Adjusts queries, keys and perhaps values, and rotates the first two.
     FinishHeads {
         parts: Vec<(Value, Target)>,
@@ -27,14 +28,16 @@ pub(super) enum Fused {
         heads: Heads,
         cache: usize,
     },
-    /// Attends over a cache that already holds the step's values and, but for `new_heads`, its keys.
-    Attend {
-        q: Value,
-        new_heads: Option<NewHeads>,
-        heads: Heads,
-        cache: usize,
-        out: Value,
-    },
+    Attend(Attention),
+}
+
+/// Attends over a cache that already holds the step's values and, but for `new_heads`, its keys.
+pub(super) struct Attention {
+    pub q: Value,
+    pub new_heads: Option<NewHeads>,
+    pub heads: Heads,
+    pub cache: usize,
+    pub out: Value,
 }
 
 /// `out = residual + scale * result`.
@@ -62,6 +65,16 @@ pub(super) struct Mixture {
     pub router: Option<Router>,
     pub experts: Experts,
     pub outlet: Outlet,
+}
+
+/// `out = gate_after * convolution(gate_before * x)`.
+pub(super) struct Convolution {
+    pub x: Value,
+    pub gate_before: Option<Value>,
+    pub gate_after: Option<Value>,
+    pub taps: Weight,
+    pub state: usize,
+    pub out: Value,
 }
 
 #[derive(Clone, Copy)]
@@ -142,13 +155,18 @@ impl Fused {
             Self::Mixture(Mixture { x, routes, router: Some(router), outlet, .. }) => {
                 (draining(&[x, router.logits], outlet).0, vec![routes, outlet.out])
             }
+            Self::Convolution(Convolution { x, gate_before, gate_after, out, .. }) => {
+                ([x].into_iter().chain(gate_before).chain(gate_after).collect(), vec![out])
+            }
             Self::FinishHeads { ref parts, rotation, .. } => (
                 parts.iter().map(|part| part.0).chain([rotation.angles]).collect(),
                 parts.iter().filter_map(|part| part.1.value()).collect(),
             ),
             Self::Store { k, v, .. } => (vec![k, v], vec![]),
-            Self::Attend { q, new_heads: None, out, .. } => (vec![q], vec![out]),
-            Self::Attend { q, new_heads: Some(new), out, .. } => (vec![q, new.k, new.rotation.angles], vec![out]),
+            Self::Attend(Attention { q, new_heads: None, out, .. }) => (vec![q], vec![out]),
+            Self::Attend(Attention { q, new_heads: Some(new), out, .. }) => {
+                (vec![q, new.k, new.rotation.angles], vec![out])
+            }
             Self::Product(Product { x, ref finish, .. }) => match *finish {
                 Finish::Store { outlet, .. } => draining(&[x], outlet),
                 Finish::Gate { out, .. } => (vec![x], vec![out]),

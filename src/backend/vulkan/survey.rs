@@ -35,7 +35,8 @@ impl VulkanBackend {
             let bytes = tokens * cache_type.row_bytes(heads.cache_width());
             bindings.caches.insert(number, Cache::new(nowhere(bytes), nowhere(bytes)));
         }
-        let lowered = lower(graph, &bindings, self.trust.hardware(), choose)?;
+        bindings.states = graph.recurrent_states().map(|(number, bytes)| (number, nowhere(bytes))).collect();
+        let lowered = lower(graph, &bindings, None, self.trust.hardware(), choose)?;
         Ok(lowered.commands.iter().filter_map(Command::as_dispatch).cloned().collect())
     }
 }

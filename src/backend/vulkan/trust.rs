@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Error, Result,
     backend::{
-        Bindings,
+        Bindings, Pools,
         check::{Data, Fixture, deviation},
         cpu::CpuBackend,
     },
@@ -84,12 +84,17 @@ impl VulkanBackend {
     }
 
     /// Lowers `graph` onto kernels that have all given right results on this device.
-    pub(super) fn lower_onto_trusted_kernels(&self, graph: &Graph, bindings: &Bindings) -> Result<Lowered> {
+    pub(super) fn lower_onto_trusted_kernels(
+        &self,
+        graph: &Graph,
+        bindings: &Bindings,
+        pools: Option<&Pools>,
+    ) -> Result<Lowered> {
         let mut verdict = self.trust.verdict.lock();
         loop {
             let hardware = self.trust.offered.without(verdict.faulty.keys().copied());
             let mut choices = Vec::new();
-            let lowered = lower(graph, bindings, hardware, &mut |problem| {
+            let lowered = lower(graph, bindings, pools, hardware, &mut |problem| {
                 let variant = self.tuning.choose(problem, &hardware.candidates(problem));
                 choices.push((problem, variant));
                 variant
@@ -156,7 +161,7 @@ impl VulkanBackend {
             let expected = Fixture::new(&CpuBackend::reference(), &case, &data)?.run_default()?;
             let fixture = Fixture::new(self, &case, &data)?;
             let mut used = Vec::new();
-            let program = self.compile_with(&case.graph, &fixture.bindings, hardware, &mut |own| {
+            let program = self.compile_with(&fixture, hardware, &mut |own| {
                 let problem = probe.problem.unwrap_or(own);
                 let variant = self.tuning.choose(problem, &hardware.candidates(problem));
                 used.push(variant);

@@ -9,9 +9,9 @@ use super::{
     variants::{MAX_VECTOR_TOKENS, Problem, Variant},
 };
 use crate::{
-    DType, Error, ModelFile, Result,
+    DType, Error, Result,
     backend::{
-        Backend, CacheType, Program,
+        Backend, BatchProgram, CacheType,
         check::{Case, Data, Fixture, Layer, deviation},
         cpu::CpuBackend,
     },
@@ -56,14 +56,16 @@ pub struct Timing {
 }
 
 impl VulkanBackend {
-    /// Times the kernel variants for every shape in `model`, and stores the winners, which this and
-    /// later runs then use. `report` hears of each shape as it is done.
-    pub fn tune(&self, model: &ModelFile, cache_type: CacheType, mut report: impl FnMut(Trial)) -> Result<()> {
-        let network = model.network();
-        cache_type.check(&network.graph)?;
-        let head = network.sections() - 1;
-        let (body, head) = (network.piece(0..head), network.piece(head..head + 1));
-        let programs = BATCHES.map(|tokens| (&body, tokens)).into_iter().chain([(&head, 1)]);
+    /// Times the kernel variants for every shape in a model's layers and its head, and stores the winners.
+    pub(crate) fn tune_graphs(
+        &self,
+        body: &Graph,
+        head: &Graph,
+        cache_type: CacheType,
+        mut report: impl FnMut(Trial),
+    ) -> Result<()> {
+        cache_type.check(body)?;
+        let programs = BATCHES.map(|tokens| (body, tokens)).into_iter().chain([(head, 1)]);
         for problem in self.problems(programs, cache_type)? {
             let (trial, winner) = self.trial(problem)?;
             self.tuning.record(problem, winner)?;
@@ -113,10 +115,8 @@ impl VulkanBackend {
         let hardware = self.trust.hardware();
         let candidates = hardware.candidates(problem);
         // Compiling takes longer than the race, and so is shared among the cores.
-        let bindings = &fixture.bindings;
-        let compiled = threads::share_out(&candidates, |&variant| {
-            self.compile_with(&case.graph, bindings, hardware, &mut |_| variant)
-        });
+        let compiled =
+            threads::share_out(&candidates, |&variant| self.compile_with(&fixture, hardware, &mut |_| variant));
         let mut programs = Vec::new();
         for (variant, program) in candidates.iter().zip(compiled) {
             let checked = program.and_then(|mut program| {
@@ -212,7 +212,7 @@ impl Workload {
 
 /// Each program's best time. They take turns, so that a clock that is still rising favours none, and
 /// those that are far behind drop out.
-fn race(programs: &mut [Option<Box<dyn Program>>], fixture: &Fixture<'_>) -> Result<Vec<Option<f64>>> {
+fn race(programs: &mut [Option<Box<dyn BatchProgram>>], fixture: &Fixture<'_>) -> Result<Vec<Option<f64>>> {
     let mut best = vec![f64::INFINITY; programs.len()];
     let started = Instant::now();
     for round in 0..50 {
@@ -223,7 +223,7 @@ fn race(programs: &mut [Option<Box<dyn Program>>], fixture: &Fixture<'_>) -> Res
         for (program, best) in programs.iter_mut().zip(&mut best) {
             let Some(program) = program.as_mut().filter(|_| *best <= 2.0 * leader) else { continue };
             let start = Instant::now();
-            program.submit(fixture.step())?;
+            program.submit(&fixture.data.batch)?;
             program.wait()?;
             *best = best.min(start.elapsed().as_secs_f64());
         }

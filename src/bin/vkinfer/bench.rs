@@ -5,15 +5,15 @@ use std::{num::NonZeroUsize, path::PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vkinfer::{
-    ModelFile, Source,
+    Model, ModelFile, Source,
     backend::cpu::CpuBackend,
     internal::{self, Ceilings, Generated, Size, gpu::KernelTime},
 };
 
 use crate::{
-    args::{self, ModelArgs},
-    input,
-    runs::Runs,
+    args::{self, Gpus, ModelArgs},
+    input, parallel_runs,
+    runs::{Phase, Runs},
     terminal::{self, out, row},
 };
 
@@ -21,6 +21,9 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     runs: Runs,
+    /// Decode this many sequences together; the rate is their sum
+    #[arg(long, value_name = "N", default_value = "1")]
+    parallel: NonZeroUsize,
     /// Make up a model with random weights: llama-8b, qwen3-30b-a3b, big, small or small-moe, and
     /// :LAYERS to change its depth
     #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "hf_repo", "file"])]
@@ -44,11 +47,12 @@ struct Report {
     n_gen: u32,
     depth: u32,
     repetitions: NonZeroUsize,
+    parallel: NonZeroUsize,
     prefill_tps: Option<f64>,
     decode_tps: Option<f64>,
     /// In the layers' matrices.
     prefill_gflops: Option<f64>,
-    /// Of weights.
+    /// Of weights, counted once for all sequences.
     decode_gbps: Option<f64>,
     /// Bytes of weights that went from RAM to the GPUs, for each token.
     prefill_uploaded_bytes: Option<usize>,
@@ -80,8 +84,10 @@ pub fn main(args: Args) -> Result<()> {
     if args.profile {
         gpus.iter().try_for_each(|gpu| internal::gpu::start_profile(gpu))?;
     }
-    let model = args::load(file, args.model.options(&gpus))?;
-    let [mut prefill, mut decode] = args.runs.measure(&model, &gpus, &tokens)?;
+    let mut options = args.model.options(&gpus);
+    options.parallel = args.parallel.get();
+    let model = args::load(file, options)?;
+    let [mut prefill, mut decode] = measure(&args, &model, &gpus, &tokens)?;
 
     let info = model.info();
     let take = |profiles: &mut Vec<_>, device: usize| profiles.get_mut(device).map(std::mem::take).unwrap_or_default();
@@ -96,16 +102,28 @@ pub fn main(args: Args) -> Result<()> {
         n_gen: args.runs.n_gen,
         depth: args.runs.depth,
         repetitions: args.runs.repetitions,
+        parallel: args.parallel,
         prefill_tps: prefill.tps,
         decode_tps: decode.tps,
         prefill_uploaded_bytes: prefill.uploaded_bytes,
         decode_uploaded_bytes: decode.uploaded_bytes,
         expert_hit_rate: decode.hit_rate,
         prefill_gflops: prefill.tps.map(|rate| rate * internal::prefill_flops(&info) as f64 / 1e9),
-        decode_gbps: decode.tps.map(|rate| rate * internal::decode_bytes(&info) as f64 / 1e9),
+        decode_gbps: decode
+            .tps
+            .map(|rate| rate / args.parallel.get() as f64 * internal::decode_bytes(&info) as f64 / 1e9),
         devices: devices.collect(),
     };
     if args.json { terminal::json(&report) } else { print(&report) }
+}
+
+fn measure(args: &Args, model: &Model, gpus: &Gpus, tokens: &[u32]) -> Result<[Phase; 2]> {
+    let sequences = args.parallel.get();
+    if sequences == 1 || args.runs.n_gen == 0 {
+        return args.runs.measure(model, gpus, tokens);
+    }
+    let [prefill, _] = Runs { n_gen: 0, ..args.runs }.measure(model, gpus, tokens)?;
+    Ok([prefill, parallel_runs::measure(args.runs, sequences, model, gpus, tokens)?])
 }
 
 fn tokens(args: &Args, text: Option<&str>, model: &ModelFile) -> Result<Vec<u32>> {
@@ -120,12 +138,13 @@ fn tokens(args: &Args, text: Option<&str>, model: &ModelFile) -> Result<Vec<u32>
 }
 
 fn print(report: &Report) -> Result<()> {
-    let Report { n_prompt, n_gen, depth, .. } = report;
+    let Report { n_prompt, n_gen, depth, parallel, .. } = report;
     if let (Some(rate), Some(gflops)) = (report.prefill_tps, report.prefill_gflops) {
         out!("prefill of {n_prompt} at depth {depth}: {rate:.2} tokens/s, {gflops:.1} GFLOP/s")?;
     }
     if let (Some(rate), Some(gbps)) = (report.decode_tps, report.decode_gbps) {
-        out!("decode of {n_gen} at depth {depth}: {rate:.2} tokens/s, {gbps:.2} GB/s")?;
+        let together = if parallel.get() > 1 { format!(", {parallel} sequences together") } else { String::new() };
+        out!("decode of {n_gen} at depth {depth}{together}: {rate:.2} tokens/s, {gbps:.2} GB/s")?;
     }
     let [prefill, decode] =
         [report.prefill_uploaded_bytes, report.decode_uploaded_bytes].map(Option::unwrap_or_default);

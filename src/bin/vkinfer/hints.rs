@@ -9,6 +9,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("the context size", "--ctx-size"),
     ("the batch size", "--batch-size"),
     ("the expert cache", "--expert-cache"),
+    ("in parallel", "--parallel"),
     ("the tensor split", "--tensor-split"),
     ("split mode", "--split-mode"),
     ("load mode", "--load-mode"),

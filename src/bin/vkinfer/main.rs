@@ -17,6 +17,7 @@ mod logging;
 mod logits;
 mod model_name;
 mod outputs;
+mod parallel_runs;
 mod perplexity;
 mod plan;
 mod printer;

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, time::Instant};
 use anyhow::{Result, ensure};
 use vkinfer::{
     Error, Model, Sampler, Sampling, Session,
-    internal::{self, gpu::KernelTime},
+    internal::{self, Traffic, gpu::KernelTime},
 };
 
 use crate::args::Gpus;
@@ -38,6 +38,17 @@ pub struct Phase {
     pub hit_rate: Option<f64>,
     /// For each GPU.
     pub profiles: Vec<Vec<KernelTime>>,
+}
+
+impl Phase {
+    pub fn new(tokens: usize, seconds: f64, traffic: Traffic) -> Self {
+        Self {
+            tps: Some(tokens as f64 / seconds),
+            uploaded_bytes: Some(traffic.uploaded_bytes / tokens),
+            hit_rate: (traffic.expert_lookups > 0).then(|| traffic.expert_hits as f64 / traffic.expert_lookups as f64),
+            profiles: Vec::new(),
+        }
+    }
 }
 
 impl Runs {
@@ -81,26 +92,29 @@ impl Runs {
             return Ok(Phase::default());
         }
         let mut greedy = Sampler::new(&Sampling::greedy())?;
-        let profiles = || Vec::from_iter(gpus.iter().map(|gpu| internal::gpu::take_profile(gpu)));
-        let mut run = |tokens: &[u32]| -> Result<_, Error> {
+        let mut run = |session: &mut Session, tokens: &[u32]| -> Result<f64, Error> {
             session.rewind(self.depth as usize);
+            // Recurrent layers cannot go back, so the tokens before the run may have to be computed again.
+            session.feed(&[])?;
+            let start = Instant::now();
             for tokens in tokens.chunks(step) {
                 session.feed(tokens)?;
                 session.sample(&mut greedy)?;
             }
-            Ok(internal::traffic(session))
+            Ok(start.elapsed().as_secs_f64())
         };
-        let before = run(&tokens[..step])?;
-        profiles();
+        run(session, &tokens[..step])?;
+        take_profiles(gpus);
         let timed = &tokens[step..][..self.repetitions.get() * count];
-        let start = Instant::now();
-        let after = timed.chunks(count).try_fold(before, |_, tokens| run(tokens))?;
-        let lookups = after.expert_lookups - before.expert_lookups;
+        let before = internal::traffic(session);
+        let seconds = timed.chunks(count).map(|tokens| run(session, tokens)).sum::<Result<f64, _>>()?;
         Ok(Phase {
-            tps: Some(timed.len() as f64 / start.elapsed().as_secs_f64()),
-            uploaded_bytes: Some((after.uploaded_bytes - before.uploaded_bytes) / timed.len()),
-            hit_rate: (lookups > 0).then(|| (after.expert_hits - before.expert_hits) as f64 / lookups as f64),
-            profiles: profiles(),
+            profiles: take_profiles(gpus),
+            ..Phase::new(timed.len(), seconds, internal::traffic(session) - before)
         })
     }
+}
+
+pub fn take_profiles(gpus: &Gpus) -> Vec<Vec<KernelTime>> {
+    gpus.iter().map(|gpu| internal::gpu::take_profile(gpu)).collect()
 }

@@ -7,7 +7,7 @@ use vkinfer::{
         Backend,
         vulkan::{self, Trial},
     },
-    internal::{self},
+    internal,
 };
 
 use crate::{

@@ -38,24 +38,24 @@ impl Finder<'_, '_> {
         for (weight, shard) in imported.shards {
             self.weights[device].entry(weight.id).or_default().push(shard);
         }
-        let backend = self.shares[device].backend();
+        let backend = self.placements[device].backend();
         let anywhere =
             |bytes| backend.allocate_host(bytes).or_else(|_| HostRegion::allocate(bytes, 1).map(Buffer::unpinned));
         self.allocate(device, imported.left_over, anywhere).map(|()| true)
     }
 
     pub(super) fn import_in_place(&mut self, device: usize, weights: &mut Vec<Weight>) -> Result<()> {
-        let share = &self.shares[device];
-        let alignment = share.backend().capabilities().import_alignment.unwrap_or(1);
-        let chunk = share.backend().capabilities().max_buffer / alignment * alignment;
-        let outcome = self.pinning.unless_costly(share, || {
-            let combed = weights.iter().filter(|&&weight| in_source(share, weight).is_none());
-            let mut all = Imported { left_over: whole(share, combed), ..Imported::default() };
+        let placed = &self.placements[device];
+        let alignment = placed.backend().capabilities().import_alignment.unwrap_or(1);
+        let chunk = placed.backend().capabilities().max_buffer / alignment * alignment;
+        let outcome = self.pinning.unless_costly(placed, || {
+            let combed = weights.iter().filter(|&&weight| in_source(placed, weight).is_none());
+            let mut all = Imported { left_over: whole(placed, combed), ..Imported::default() };
             for (part, reader) in self.routes.readers.iter().enumerate() {
                 let Some(view) = &reader.view else { continue };
-                let spans = weights.iter().filter_map(|&weight| in_source(share, weight)).flatten();
+                let spans = weights.iter().filter_map(|&weight| in_source(placed, weight)).flatten();
                 let spans = Vec::from_iter(spans.filter(|it| it.0 == part).map(|it| it.1));
-                let imported = windows::import(share.backend(), view, &spans, alignment, chunk)?;
+                let imported = windows::import(placed.backend(), view, &spans, alignment, chunk)?;
                 all.shards.extend(imported.shards);
                 all.left_over.extend(imported.left_over);
                 all.refusal = all.refusal.or(imported.refusal);
@@ -68,14 +68,15 @@ impl Finder<'_, '_> {
     /// Lays what the devices on this rung are `waiting` to pin out in one region, each weight once, with
     /// no row across two chunks.
     pub(super) fn share_one_region(&mut self, waiting: &mut [Vec<Weight>]) -> Result<()> {
-        let shares = self.shares;
+        let placements = self.placements;
         let sharing = |&device: &usize| self.routes.rung(device) == Rung::Shared && !waiting[device].is_empty();
-        let devices = Vec::from_iter((0..shares.len()).filter(sharing));
-        let backends = || devices.iter().map(|&device| shares[device].backend());
+        let devices = Vec::from_iter((0..placements.len()).filter(sharing));
+        let backends = || devices.iter().map(|&device| placements[device].backend());
         let Some(smallest) = backends().map(|it| it.capabilities().max_buffer).min() else { return Ok(()) };
         let alignment = region_alignment(backends());
-        let (chunk, mut seen) = (smallest / alignment * alignment, BTreeSet::new());
-        let spans = devices.iter().flat_map(|&device| whole(&shares[device], &waiting[device]));
+        let chunk = smallest / alignment * alignment;
+        let mut seen = BTreeSet::new();
+        let spans = devices.iter().flat_map(|&device| whole(&placements[device], &waiting[device]));
         let spans = Vec::from_iter(spans.filter(|span| seen.insert(span.weight)));
         let mut spans = Vec::from_iter(spans.iter().flat_map(|span| span.cut(chunk)));
         let packing = Packing::new(spans.iter().map(|span| span.bytes().len()), chunk);
@@ -88,8 +89,8 @@ impl Finder<'_, '_> {
         let mut readers = BTreeMap::new();
         for &device in &devices {
             let ours = Vec::from_iter(spans.iter().filter(|span| waiting[device].contains(&span.weight)).cloned());
-            let import = || windows::import(shares[device].backend(), &region, &ours, alignment, chunk);
-            let outcome = self.pinning.unless_costly(&shares[device], import);
+            let import = || windows::import(placements[device].backend(), &region, &ours, alignment, chunk);
+            let outcome = self.pinning.unless_costly(&placements[device], import);
             if self.accept(device, &mut waiting[device], outcome, Rung::Staged)? {
                 readers.extend(ours.iter().map(|span| (span.weight, device)));
             }

@@ -14,7 +14,7 @@ use crate::{
     Error, HostRegion, PinMode, Result,
     backend::{Buffer, Shard},
     graph::Weight,
-    plan::{Packing, Placement, Rung, Share},
+    plan::{DevicePlacement, Packing, Placement, Rung},
     units::Size,
 };
 
@@ -22,7 +22,7 @@ use crate::{
 pub(crate) type Weights = BTreeMap<usize, Vec<Shard>>;
 
 pub(crate) struct Homes {
-    /// For each share.
+    /// For each device.
     pub weights: Vec<Weights>,
     pub deliveries: Vec<Delivery>,
     /// What to tell the user about weights that could not be pinned.
@@ -33,14 +33,15 @@ impl Homes {
     /// A device that refuses an import moves down the ladder in `routes`.
     pub fn find(placement: &Placement, routes: &mut Routes<'_>, pin: PinMode) -> Result<Self> {
         let _span = tracing::info_span!("allocate").entered();
-        let (shares, pinning) = (&placement.shares[..], Pinning::new(pin, placement));
-        let (weights, deliveries, unpinned) = (vec![Weights::new(); shares.len()], Vec::new(), Weights::new());
-        let mut finder = Finder { shares, routes, pinning, weights, deliveries, unpinned };
+        let placements = &placement.devices[..];
+        let pinning = Pinning::new(pin, placement);
+        let (weights, deliveries, unpinned) = (vec![Weights::new(); placements.len()], Vec::new(), Weights::new());
+        let mut finder = Finder { placements, routes, pinning, weights, deliveries, unpinned };
         // What each device is to pin, and has not yet.
         let mut waiting = Vec::new();
-        for (device, share) in shares.iter().enumerate() {
-            finder.allocate(device, whole(share, &share.on_device), |bytes| share.backend().allocate(bytes))?;
-            let (pinned, others) = finder.pinning.divide(share, finder.routes.rung(device), finder.routes);
+        for (device, placed) in placements.iter().enumerate() {
+            finder.allocate(device, whole(placed, &placed.on_device), |bytes| placed.backend().allocate(bytes))?;
+            let (pinned, others) = finder.pinning.divide(placed, finder.routes.rung(device), finder.routes);
             finder.leave_unpinned(device, &others)?;
             waiting.push(pinned);
         }
@@ -66,14 +67,15 @@ impl Homes {
 }
 
 /// All rows of each weight, at no particular offset.
-fn whole<'w>(share: &Share, weights: impl IntoIterator<Item = &'w Weight>) -> Vec<Span> {
-    let span = |&weight: &Weight| Span { weight, grain: share.network.grain(weight), rows: 0..weight.rows, offset: 0 };
+fn whole<'w>(placed: &DevicePlacement, weights: impl IntoIterator<Item = &'w Weight>) -> Vec<Span> {
+    let span = |&weight: &Weight| Span { weight, grain: placed.network.grain(weight), rows: 0..weight.rows, offset: 0 };
     weights.into_iter().map(span).collect()
 }
 
 /// The weight where it lies in the source, by part. `None` if other columns lie between its rows.
-fn in_source(share: &Share, weight: Weight) -> Option<impl Iterator<Item = (usize, Span)>> {
-    let (origin, grain) = (share.network.origin(weight), share.network.grain(weight));
+fn in_source(placed: &DevicePlacement, weight: Weight) -> Option<impl Iterator<Item = (usize, Span)>> {
+    let origin = placed.network.origin(weight);
+    let grain = placed.network.grain(weight);
     let spans = origin
         .runs
         .iter()
@@ -82,7 +84,7 @@ fn in_source(share: &Share, weight: Weight) -> Option<impl Iterator<Item = (usiz
 }
 
 struct Finder<'a, 'r> {
-    shares: &'a [Share],
+    placements: &'a [DevicePlacement],
     routes: &'a mut Routes<'r>,
     pinning: Pinning,
     weights: Vec<Weights>,
@@ -93,7 +95,8 @@ struct Finder<'a, 'r> {
 
 impl Finder<'_, '_> {
     fn deliver(&mut self, device: usize, span: &Span, to: &Buffer) -> Result<()> {
-        let (origin, width) = (self.shares[device].network.origin(span.weight), span.weight.row_bytes());
+        let origin = self.placements[device].network.origin(span.weight);
+        let width = span.weight.row_bytes();
         for run in origin.runs_in(span.rows.clone()) {
             let to = to.slice((run.rows.start - span.rows.start) * width, run.rows.len() * width)?;
             let bytes = run.offset..run.offset + (run.rows.len() - 1) * origin.stride + width;
@@ -106,7 +109,7 @@ impl Finder<'_, '_> {
 
     /// Puts `spans` into new memory. If that cannot be had, nothing has changed.
     fn allocate(&mut self, device: usize, spans: Vec<Span>, allocate: impl Fn(usize) -> Result<Buffer>) -> Result<()> {
-        let limits = self.shares[device].backend().capabilities();
+        let limits = self.placements[device].backend().capabilities();
         let spans: Vec<_> = spans.iter().flat_map(|span| span.cut(limits.max_shard())).collect();
         let buffers =
             Packing::new(spans.iter().map(|span| span.bytes().len()), limits.max_buffer).allocate(allocate)?;
@@ -119,16 +122,16 @@ impl Finder<'_, '_> {
 
     /// Leaves weights in the mapping or the caller's memory, or else reads them into plain memory.
     fn leave_unpinned(&mut self, device: usize, weights: &[Weight]) -> Result<()> {
-        let share = &self.shares[device];
+        let placed = &self.placements[device];
         for &weight in weights {
             let in_view = |(part, span): (usize, Span)| {
                 let bytes = self.routes.readers[part].view.as_ref()?.slice(span.offset, span.bytes().len()).ok()?;
                 Some(Shard::new(span.rows, Buffer::unpinned(bytes)))
             };
             let known = self.unpinned.get(&weight.id).cloned();
-            match known.or_else(|| in_source(share, weight)?.map(in_view).collect()) {
+            match known.or_else(|| in_source(placed, weight)?.map(in_view).collect()) {
                 Some(shards) => drop(self.weights[device].insert(weight.id, shards)),
-                None => self.allocate(device, whole(share, [&weight]), |bytes| {
+                None => self.allocate(device, whole(placed, [&weight]), |bytes| {
                     HostRegion::allocate(bytes, 1).map(Buffer::unpinned)
                 })?,
             }
@@ -139,10 +142,10 @@ impl Finder<'_, '_> {
 
     /// Puts weights into host memory of the device's own, for as long as it has any.
     fn stage(&mut self, device: usize, weights: &[Weight]) -> Result<()> {
-        let share = &self.shares[device];
-        match self.allocate(device, whole(share, weights), |bytes| share.backend().allocate_host(bytes)) {
+        let placed = &self.placements[device];
+        match self.allocate(device, whole(placed, weights), |bytes| placed.backend().allocate_host(bytes)) {
             Err(error @ Error::OutOfDeviceMemory { .. }) => {
-                self.pinning.fall_short(format!("{} has no more host memory", share.backend().capabilities().name));
+                self.pinning.fall_short(format!("{} has no more host memory", placed.backend().capabilities().name));
                 tracing::debug!("{error}");
                 let (some, others) = weights.split_at(weights.len() / 2);
                 self.leave_unpinned(device, others).and_then(|()| self.stage(device, some))

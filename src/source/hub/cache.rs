@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{choice, client::RemoteFile, digest::Digest};
-use crate::{Error, Result, format::impostor, host::os, source::disk::part_names, units::MIB};
+use crate::{Error, Result, host::os, source::disk::part_names, source::impostor, units::MIB};
 
 /// A cached file up to this size is hashed at every use. Weights would take minutes.
 const ALWAYS_HASHED: usize = 4 * MIB;

@@ -12,7 +12,7 @@ use std::{
 use vkinfer::{
     Error, HostRegion, Result,
     backend::{
-        Backend, Bindings, Buffer, Capabilities, Pending, Program, Step, Transfer,
+        Backend, BatchProgram, Bindings, Buffer, Capabilities, Pending, Pools, Program, Step, Transfer,
         cpu::CpuBackend,
         vulkan::{self, Validation, VulkanBackend, VulkanOptions},
     },
@@ -88,8 +88,10 @@ pub struct Altered {
     pub host_memory: usize,
     pub speed: Option<f64>,
     pub imports: Imports,
-    /// The operations that it declares it lacks. Without this it declares nothing, like a backend of version 0.1.0.
-    pub lacks: Option<fn(&Op) -> bool>,
+    /// The operations that it declares it lacks.
+    pub lacks: fn(&Op) -> bool,
+    /// Otherwise it is given them as a backend of version 0.1.0 is.
+    pub has_batches: bool,
     pub forgets_position: bool,
     /// Like RADV, whose submissions walk the pages of the imports that they name.
     pub imports_slow_copies: bool,
@@ -119,7 +121,8 @@ impl Altered {
             capabilities,
             memory,
             imports,
-            lacks: Some(|_| false),
+            lacks: |_| false,
+            has_batches: false,
             forgets_position: false,
             host_memory: usize::MAX,
             speed: None,
@@ -163,43 +166,6 @@ pub fn cards(memories: &[usize]) -> Vec<Arc<Altered>> {
     memories.iter().map(|&memory| Altered::card(memory, |_| {})).collect()
 }
 
-/// Has every default of the trait.
-struct Undeclared;
-
-impl Backend for Undeclared {
-    fn capabilities(&self) -> &Capabilities {
-        unreachable!()
-    }
-
-    fn free_memory(&self) -> usize {
-        unreachable!()
-    }
-
-    fn allocate(&self, _: usize) -> Result<Buffer> {
-        unreachable!()
-    }
-
-    fn allocate_host(&self, _: usize) -> Result<Buffer> {
-        unreachable!()
-    }
-
-    fn import(&self, _: &HostRegion) -> Result<Buffer> {
-        unreachable!()
-    }
-
-    fn copy(&self, _: &[Transfer]) -> Result<Box<dyn Pending>> {
-        unreachable!()
-    }
-
-    fn scratch_bytes(&self, _: &Graph, _: usize) -> usize {
-        unreachable!()
-    }
-
-    fn compile(&self, _: &Graph, _: &Bindings) -> Result<Box<dyn Program>> {
-        unreachable!()
-    }
-}
-
 struct Overheard {
     program: Box<dyn Program>,
     listener: Box<dyn Fn() + Send>,
@@ -225,7 +191,16 @@ impl Backend for Altered {
     }
 
     fn supports_op(&self, op: &Op) -> bool {
-        self.lacks.map_or_else(|| Undeclared.supports_op(op), |lacks| !lacks(op))
+        !(self.lacks)(op)
+    }
+
+    fn supports_batches(&self) -> bool {
+        self.has_batches
+    }
+
+    fn compile_batched(&self, graph: &Graph, bindings: &Bindings, pools: &Pools) -> Result<Box<dyn BatchProgram>> {
+        self.call()?;
+        self.inner.compile_batched(graph, bindings, pools)
     }
 
     fn free_memory(&self) -> usize {

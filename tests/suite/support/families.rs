@@ -63,9 +63,12 @@ impl Family {
         it
     }
 
-    /// As llama.cpp's converter writes it.
-    pub fn gguf(&self) -> Gguf {
+    /// As llama.cpp's converter writes it. If that loses a setting, it expects the logits without it from now on.
+    pub fn convert(&mut self) -> Gguf {
         let converted = &cases()[&self.name]["gguf"];
+        if let Ok(logits) = serde_json::from_value(converted["logits"].clone()) {
+            self.expected = logits;
+        }
         let mut file = Gguf::new();
         for (key, value) in converted["settings"].as_object().unwrap() {
             file = file.with(key, setting(value));

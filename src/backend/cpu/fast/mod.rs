@@ -9,10 +9,12 @@ mod spares;
 use std::mem;
 
 use self::{mixture::Mixer, product::Products, spares::Spares};
-use super::{CpuProgram, kernels::Isa, workers::Team};
+use super::{
+    CpuProgram, cache::store, convolution::convolve, kernels::Isa, positions, reference::route_sigmoid, workers::Team,
+};
 use crate::{
     Result,
-    backend::{Bindings, Step},
+    backend::{Batch, Bindings},
     graph::{Op, Value, Weight},
 };
 
@@ -38,14 +40,14 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    pub fn run(&mut self, cx: Context, program: &CpuProgram, step: Step<'_>) -> Result<()> {
+    pub fn run(&mut self, cx: Context, program: &CpuProgram, batch: &Batch) -> Result<()> {
         let CpuProgram { graph, bindings, expiring, .. } = program;
         self.values.drain(..).for_each(|buffer| self.spares.give(buffer));
         self.multiplied = None;
         self.products.arrange([(0, bindings.tokens)]);
         for value in graph.values() {
             let mut out = self.spares.take(bindings.tokens * graph.width(value));
-            self.evaluate(cx, program, step, value, &mut out)?;
+            self.evaluate(cx, program, batch, value, &mut out)?;
             self.values.push(out);
             for done in &expiring[value.index()] {
                 self.spares.give(mem::take(&mut self.values[done.index()]));
@@ -58,12 +60,12 @@ impl Workspace {
         &mut self,
         cx: Context,
         program: &CpuProgram,
-        step: Step<'_>,
+        batch: &Batch,
         value: Value,
         out: &mut [f32],
     ) -> Result<()> {
         let Self { values, spares, vector, products, multiplied, mixer } = self;
-        let CpuProgram { graph, bindings: Bindings { caches, cache_type, inputs, .. }, .. } = program;
+        let CpuProgram { graph, bindings: Bindings { states, inputs, .. }, .. } = program;
         let (team, width) = (cx.team, graph.width(value));
         let at = |value: Value| values[value.index()].as_slice();
         let row = |value: Value, token: usize| &at(value)[token * graph.width(value)..][..graph.width(value)];
@@ -78,7 +80,7 @@ impl Workspace {
             }
             Op::Embed { table, first, .. } => {
                 let matrix = program.matrix(table)?;
-                team.each_row(out, width, |token, out| match (step.tokens[token] as usize).checked_sub(first) {
+                team.each_row(out, width, |token, out| match (batch.tokens[token] as usize).checked_sub(first) {
                     Some(row) if row < table.rows => matrix.decode(row, out),
                     _ => out.fill(0.0),
                 });
@@ -106,8 +108,9 @@ impl Workspace {
                 vector.clear();
                 vector.resize(frequencies.len(), 1.0);
                 divisors.map_or(Ok(()), |divisors| decode(divisors, vector))?;
+                let positions = Vec::from_iter(positions(batch));
                 team.each_row(out, width, |token, out| {
-                    small::angles(step.position + token, frequencies, vector, magnitude, out)
+                    small::angles(positions[token], frequencies, vector, magnitude, out)
                 });
             }
             Op::Rope { x, angles, head_size, pairing } => team.each_row(out, width, |token, out| {
@@ -116,7 +119,7 @@ impl Workspace {
                 }
             }),
             Op::Attention { q, k, v, heads, cache } => {
-                attention::attend(cx, [q, k, v].map(at), heads, (&caches[&cache], *cache_type), step.position, out)?;
+                attention::attend(cx, at(q), heads, &store(program, cache, heads, batch, [at(k), at(v)])?, out);
             }
             Op::Gated { gate, up, activation } => team.each_row(out, width, |token, out| {
                 out.copy_from_slice(row(up, token));
@@ -126,6 +129,19 @@ impl Workspace {
             Op::TopK { x, .. } => team.each_row(out, width, |token, out| small::top_k(row(x, token), out)),
             Op::Route { x, normalise, .. } => {
                 team.each_row(out, width, |token, out| small::route(row(x, token), normalise, out));
+            }
+            Op::Multiply { a, b } => team.each_row(out, width, |token, out| {
+                out.iter_mut().zip(row(a, token)).zip(row(b, token)).for_each(|((out, a), b)| *out = a * b);
+            }),
+            Op::Convolve { x, taps, state } => {
+                decode(taps, vector)?;
+                convolve(at(x), width, vector, &states[&state], batch, out)?;
+            }
+            Op::RouteSigmoid { x, bias, count, normalise } => {
+                decode(bias, vector)?;
+                team.each_row(out, width, |token, out| {
+                    out.copy_from_slice(&route_sigmoid(row(x, token), vector, count, normalise));
+                });
             }
             Op::Mixture { x, routes, experts } => {
                 let stacks =

@@ -10,7 +10,7 @@ use super::{
     simd::{Isa, Kernel, Simd},
 };
 use crate::{
-    backend::CacheType,
+    backend::{CacheRows, CacheType},
     quant::{long_at, word_at},
 };
 
@@ -22,8 +22,7 @@ const TILE: usize = 32;
 pub(crate) struct Head<'a> {
     pub keys: &'a [u8],
     pub values: &'a [u8],
-    /// A position's row is its remainder by this.
-    pub rows: usize,
+    pub rows: CacheRows<'a>,
     pub row_bytes: usize,
     pub cache_type: CacheType,
     /// Where a row's scales start, if it has any.
@@ -116,9 +115,13 @@ impl Head<'_> {
     /// Where the rows of a tile start. Those past `count` repeat the last.
     #[inline(always)]
     fn starts(&self, first: usize, count: usize) -> [usize; TILE] {
-        let first = first % self.rows;
-        let wrap = |row: usize| if row < self.rows { row } else { row - self.rows };
-        from_fn(|i| wrap(first + i.min(count - 1)) * self.row_bytes)
+        let CacheRows::Ring { first: start, rows } = self.rows else {
+            return from_fn(|i| self.rows.row(first + i.min(count - 1)) * self.row_bytes);
+        };
+        // One division serves the whole tile.
+        let first = first % rows;
+        let wrap = |row: usize| if row < rows { row } else { row - rows };
+        from_fn(|i| (start + wrap(first + i.min(count - 1))) * self.row_bytes)
     }
 
     /// Within a row.

@@ -1,32 +1,42 @@
 //! Causal attention over a cache, with a plain softmax.
 
-use std::ops::Range;
-
 use half::{f16, slice::HalfFloatSliceExt};
 
 use super::ops::dot;
 use crate::{
-    Result,
     backend::{
-        Buffer, Cache, CacheType,
-        cpu::cache::{first_seen, store},
+        CacheType, Span,
+        cpu::cache::{Filled, first_seen},
     },
     graph::Heads,
     threads,
 };
 
-pub(super) fn attend(
-    [q, k, v]: [&[f32]; 3],
-    heads: Heads,
-    cache: &Cache,
-    cache_type: CacheType,
-    position: usize,
-) -> Result<Vec<f32>> {
-    let width = heads.cache_width();
-    let (start, ring) = (first_seen(heads, position), cache.rows(cache_type.row_bytes(width)));
-    let keys = append(&cache.keys, cache_type, width, ring, start..position, k)?;
-    let values = append(&cache.values, cache_type, width, ring, start..position, v)?;
+pub(super) fn attend(q: &[f32], heads: Heads, spans: &[Span], cache: &Filled<'_>) -> Vec<f32> {
     let mut out = vec![0.0; q.len()];
+    let row_width = heads.queries * heads.size;
+    let mut first = 0;
+    for span in spans {
+        let (position, rows) = cache.tokens[first];
+        let numbers = first * row_width..(first + span.rows) * row_width;
+        first += span.rows;
+        let seen = Vec::from_iter((first_seen(heads, position)..span.end()).map(|it| rows.row(it)));
+        let [keys, values] = [&cache.keys, &cache.values].map(|bytes| {
+            let mut all = vec![0.0; seen.len() * heads.cache_width()];
+            for (row, numbers) in seen.iter().zip(all.chunks_mut(heads.cache_width())) {
+                decode(cache.cache_type, &bytes[row * cache.row_bytes..][..cache.row_bytes], numbers);
+            }
+            all
+        });
+        attend_in_order(&q[numbers.clone()], &keys, &values, heads, position, &mut out[numbers]);
+    }
+    out
+}
+
+/// The queries are those from `position` on. The keys and values start at the first that any of them sees.
+fn attend_in_order(q: &[f32], keys: &[f32], values: &[f32], heads: Heads, position: usize, out: &mut [f32]) {
+    let width = heads.cache_width();
+    let start = first_seen(heads, position);
     threads::share_out(out.chunks_mut(heads.size).zip(q.chunks(heads.size)).enumerate(), |(index, (out, query))| {
         let (token, head) = (index / heads.queries, index % heads.queries);
         let column = head / (heads.queries / heads.keys) * heads.size;
@@ -42,25 +52,6 @@ pub(super) fn attend(
             }
         }
     });
-    Ok(out)
-}
-
-/// Stores `fresh` rows after the `earlier` positions, and returns both as the cache has rounded them.
-fn append(
-    buffer: &Buffer,
-    cache_type: CacheType,
-    width: usize,
-    ring: usize,
-    earlier: Range<usize>,
-    fresh: &[f32],
-) -> Result<Vec<f32>> {
-    let row_bytes = cache_type.row_bytes(width);
-    let bytes = store(buffer, cache_type, width, ring, earlier.end, fresh)?;
-    let mut all = vec![0.0; earlier.len() * width + fresh.len()];
-    for (position, row) in (earlier.start..).zip(all.chunks_mut(width)) {
-        decode(cache_type, &bytes[position % ring * row_bytes..][..row_bytes], row);
-    }
-    Ok(all)
 }
 
 fn decode(cache_type: CacheType, stored: &[u8], row: &mut [f32]) {

@@ -49,7 +49,7 @@ pub(super) fn matmul(x: &[f32], matrix: &Matrix, rows: Range<usize>) -> Vec<f32>
 }
 
 pub(super) fn angles(
-    positions: Range<usize>,
+    positions: impl Iterator<Item = usize>,
     frequencies: &[f32],
     divisors: Option<&[f32]>,
     magnitude: f32,
@@ -103,6 +103,15 @@ pub(super) fn route(logits: &[f32], count: usize, normalise: bool) -> Vec<f32> {
     let total: f32 = pool.iter().step_by(stride).map(|logit| (logit - peak).exp()).sum();
     routes.iter_mut().step_by(2).for_each(|logit| *logit = (*logit - peak).exp() / total);
     routes
+}
+
+pub(crate) fn route_sigmoid(logits: &[f32], bias: &[f32], count: usize, normalise: bool) -> Vec<f32> {
+    let scores = Vec::from_iter(logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())));
+    let ranked = top_k(&Vec::from_iter(scores.iter().zip(bias).map(|(score, bias)| score + bias)), count);
+    let chosen = || ranked.chunks(2).map(|pair| pair[1] as usize);
+    // All the scores may be zero.
+    let total = if normalise { chosen().map(|expert| scores[expert]).sum::<f32>() + 1e-20 } else { 1.0 };
+    chosen().flat_map(|expert| [scores[expert] / total, expert as f32]).collect()
 }
 
 /// One token through its experts.

@@ -163,6 +163,15 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    pub(super) fn route_sigmoid(&mut self, router: Router, bias: Weight, used: usize, routes: Buffer) -> Result<()> {
+        let (bias, format) = self.vector(Some(bias))?;
+        let (kernel, groups) = self.per_row("route_sigmoid", self.tokens, 0);
+        let kernel = self.routing_by(kernel, router).with(Constant::Group, used).with(Constant::VectorFormat, format);
+        let inputs = vec![self.value(router.logits)?, bias];
+        self.push(Dispatch::new(kernel, groups, parameters![self.tokens], inputs, vec![routes]));
+        Ok(())
+    }
+
     /// Sets what router.glsl needs.
     fn routing_by(&self, kernel: Kernel, router: Router) -> Kernel {
         kernel.with(Constant::Experts, self.graph.width(router.logits)).with(Constant::Normalise, router.normalise)

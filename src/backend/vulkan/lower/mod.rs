@@ -1,7 +1,9 @@
 //! Turns fused steps into dispatches. It touches no Vulkan object.
 
 mod attention;
+mod cache;
 mod convert;
+mod convolution;
 mod mixture;
 mod pieces;
 mod product;
@@ -12,7 +14,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use self::convert::Conversion;
 use super::{
-    fuse::{fuse, readers},
+    fuse::{CacheWrites, fuse},
     hardware::Hardware,
     kernel::{Constant, Dispatch, Kernel},
     schedule::Command,
@@ -22,7 +24,7 @@ use super::{
 };
 use crate::{
     DType, Result,
-    backend::{BUFFER_ALIGNMENT, Bindings, Buffer, Transfer},
+    backend::{BUFFER_ALIGNMENT, Bindings, Buffer, CacheType, Pools, Transfer},
     graph::{Graph, Norm, Op, Value, Weight},
 };
 
@@ -38,14 +40,20 @@ pub(super) struct Lowered {
 pub(super) fn lower(
     graph: &Graph,
     bindings: &Bindings,
+    pools: Option<&Pools>,
     hardware: Hardware,
     choose: &mut dyn FnMut(Problem) -> Variant,
 ) -> Result<Lowered> {
-    let steps = fuse(graph, bindings.tokens, bindings.cache_type);
+    let in_shards = pools.is_some_and(|pools| pools.caches.values().any(|pool| pool.shards.len() > 1));
+    let is_plain = bindings.cache_type == CacheType::F16 && !in_shards;
+    let cache_writes = if is_plain { CacheWrites::Fused } else { CacheWrites::Separate };
+    let steps = fuse(graph, bindings.tokens, cache_writes);
     let layout = Layout::new(graph, &steps, bindings.tokens);
     let mut it = Lowering {
         graph,
         bindings,
+        pools,
+        cache_writes,
         tokens: bindings.tokens,
         hardware,
         choose,
@@ -61,11 +69,12 @@ pub(super) fn lower(
             Fused::Product(ref product) => it.product(product)?,
             Fused::Norm { x, norm, outlet } => it.norm(x, norm, outlet)?,
             Fused::Mixture(ref mixture) => it.mixture(mixture)?,
+            Fused::Convolution(ref convolution) => it.convolution(convolution)?,
             Fused::FinishHeads { ref parts, adjustment, rotation, heads, cache } => {
                 it.finish_heads(parts, adjustment, rotation, heads, cache)?
             }
             Fused::Store { k, v, heads, cache } => it.store(k, v, heads, cache)?,
-            Fused::Attend { q, new_heads, heads, cache, out } => it.attend(q, new_heads, heads, cache, out)?,
+            Fused::Attend(ref attention) => it.attend(attention)?,
         }
     }
     for (&value, output) in graph.outputs().iter().zip(&bindings.outputs) {
@@ -84,7 +93,7 @@ pub(super) fn lower(
 
 /// The inputs that need no copy in the scratch: a single sum reads each once, even across a bus.
 fn inputs_in_place(graph: &Graph, bindings: &Bindings) -> Result<BTreeMap<Value, Buffer>> {
-    let (readers, mut in_place) = (readers(graph), BTreeMap::new());
+    let (readers, mut in_place) = (graph.readers(), BTreeMap::new());
     let sums = graph.nodes().iter().filter(|node| matches!(node.op, Op::Add { .. }));
     for value in sums.flat_map(|node| node.op.inputs()).filter(|value| readers[value.index()] == 1) {
         let Op::Input { slot } = graph.node(value).op else { continue };
@@ -95,9 +104,20 @@ fn inputs_in_place(graph: &Graph, bindings: &Bindings) -> Result<BTreeMap<Value,
     Ok(in_place)
 }
 
+/// So many `spans` of `tokens` tokens each.
+#[derive(Clone, Copy)]
+struct SpanRun {
+    first_token: usize,
+    tokens: usize,
+    spans: usize,
+}
+
 struct Lowering<'a> {
     graph: &'a Graph,
     bindings: &'a Bindings,
+    /// For a batch of sequences.
+    pools: Option<&'a Pools>,
+    cache_writes: CacheWrites,
     tokens: usize,
     hardware: Hardware,
     choose: &'a mut dyn FnMut(Problem) -> Variant,
@@ -135,7 +155,24 @@ impl Lowering<'_> {
     }
 
     fn step(&self) -> Result<Buffer> {
-        self.scratch(&self.layout.step)
+        self.pools.map_or_else(|| self.scratch(&self.layout.step), |pools| pools.used_workspace(self.bindings))
+    }
+
+    /// `kernel`, which asks step.glsl where tokens are.
+    fn positional(&self, kernel: Kernel) -> Kernel {
+        self.pools.into_iter().fold(kernel, |kernel, pools| kernel.with(Constant::Page, pools.page_rows))
+    }
+
+    /// Neighbouring spans of one length go into one dispatch.
+    fn span_runs(&self) -> Vec<SpanRun> {
+        let span_rows = self.pools.map_or(std::slice::from_ref(&self.tokens), |pools| &pools.span_rows);
+        let mut next = 0;
+        let runs = span_rows.chunk_by(|a, b| a == b).map(|alike| {
+            let run = SpanRun { first_token: next, tokens: alike[0], spans: alike.len() };
+            next += run.tokens * run.spans;
+            run
+        });
+        runs.collect()
     }
 
     /// A vector's buffer and `VECTOR_FORMAT`. Without one, the step fills the slot.

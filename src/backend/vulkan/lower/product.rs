@@ -173,9 +173,9 @@ impl Lowering<'_> {
         let (number, kernel): (u32, _) = match operation {
             Operation::Store => (0, kernel),
             Operation::AddResidual(_) => (1, kernel),
-            Operation::Gate(activation) => (2, kernel.with(Constant::Gelu, activation == Activation::Gelu)),
+            Operation::Gate(activation) => (2, kernel.activating(activation)),
             Operation::FillHeads { rotation, heads, cache } => {
-                let kernel = kernel.with(Constant::Ring, self.ring(heads, cache));
+                let kernel = self.positional(kernel).with(Constant::Ring, self.ring(heads, cache));
                 (3, rotation.into_iter().fold(kernel, |kernel, rotation| self.rotating(kernel, rotation)))
             }
         };

@@ -22,6 +22,7 @@ pub(super) enum Pointwise {
     Gate(Activation),
     Bias { columns: usize, format: u32 },
     Scale(f32),
+    Multiply,
 }
 
 impl Lowering<'_> {
@@ -36,6 +37,7 @@ impl Lowering<'_> {
             Op::Embed { table, first, .. } => self.embed(table, first, &out)?,
             Op::TopK { x, count } => self.top_k(x, count, out)?,
             Op::Add { a, b } => self.pointwise(Pointwise::Add, vec![self.value(a)?, self.value(b)?], out),
+            Op::Multiply { a, b } => self.pointwise(Pointwise::Multiply, vec![self.value(a)?, self.value(b)?], out),
             Op::Gated { gate, up, activation } => {
                 self.pointwise(Pointwise::Gate(activation), vec![self.value(gate)?, self.value(up)?], out)
             }
@@ -48,7 +50,7 @@ impl Lowering<'_> {
                 let (table, (divisors, format)) = (self.scratch(&self.layout.tables[&value])?, self.vector(divisors)?);
                 let (kernel, groups) = self.per_item("angles", tokens * width / 2);
                 let (kernel, inputs) =
-                    (kernel.with(Constant::VectorFormat, format), vec![table, divisors, self.step()?]);
+                    (self.positional(kernel).with(Constant::VectorFormat, format), vec![table, divisors, self.step()?]);
                 self.push(Dispatch::new(kernel, groups, parameters![tokens, width / 2, magnitude], inputs, vec![out]));
             }
             Op::Rope { x, angles, head_size, pairing } => {
@@ -58,7 +60,14 @@ impl Lowering<'_> {
                 self.push(Dispatch::new(kernel, groups, parameters![tokens, width], inputs, vec![out]));
             }
             Op::Route { x, count, normalise } => self.route(Router { logits: x, normalise }, count, out)?,
-            Op::RmsNorm { .. } | Op::MatMul { .. } | Op::Attention { .. } | Op::Mixture { .. } => {
+            Op::RouteSigmoid { x, bias, count, normalise } => {
+                self.route_sigmoid(Router { logits: x, normalise }, bias, count, out)?
+            }
+            Op::Convolve { .. }
+            | Op::RmsNorm { .. }
+            | Op::MatMul { .. }
+            | Op::Attention { .. }
+            | Op::Mixture { .. } => {
                 unreachable!("fusion gives these steps of their own")
             }
         }
@@ -84,21 +93,26 @@ impl Lowering<'_> {
         let (kernel, groups) = self.per_item("pointwise", out.len() / 4);
         let (number, kernel, factor): (u32, _, f32) = match operation {
             Pointwise::Add => (0, kernel, 1.0),
-            Pointwise::Gate(activation) => (1, kernel.with(Constant::Gelu, activation == Activation::Gelu), 1.0),
+            Pointwise::Gate(activation) => (1, kernel.activating(activation), 1.0),
             Pointwise::Bias { columns, format } => {
                 (2, kernel.with(Constant::Columns, columns).with(Constant::VectorFormat, format), 1.0)
             }
             Pointwise::Scale(factor) => (3, kernel, factor),
+            Pointwise::Multiply => (4, kernel, 1.0),
         };
         let parameters = parameters![out.len() / 4, factor];
         self.push(Dispatch::new(kernel.with(Constant::Operation, number), groups, parameters, inputs, vec![out]));
     }
 
     pub(super) fn rotating(&self, kernel: Kernel, rotation: Rotation) -> Kernel {
+        let pairs_halves = match rotation.pairing {
+            Pairing::Adjacent => false,
+            Pairing::Halves => true,
+        };
         kernel
             .with(Constant::HeadSize, rotation.head_size)
             .with(Constant::Rotated, self.graph.width(rotation.angles))
-            .with(Constant::Halves, rotation.pairing == Pairing::Halves)
+            .with(Constant::Halves, pairs_halves)
     }
 
     fn embed(&mut self, table: Weight, first: usize, out: &Buffer) -> Result<()> {

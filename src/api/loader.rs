@@ -1,0 +1,171 @@
+//! The order of a load: plan, allocate, and then move the bytes while the kernels compile.
+
+use std::sync::Arc;
+
+use crate::{
+    Error, HostCompute, LoadMode, LoadOptions, Plan, Result, Rung,
+    backend::Backend,
+    error::require,
+    exec::{Executor, LoadedModel},
+    graph::Weight,
+    host::os,
+    load::{self, Homes, Pinning, Routes},
+    network::Network,
+    plan::{self, DeviceBudget, HostBudget, Machine, Placement},
+    source::Part,
+    threads,
+    tune::{self, SplitGain},
+};
+
+/// How often a load plans again: first with what the devices now report, and then each time with a
+/// fifth less on the one that refused memory.
+const REPLANS: usize = 6;
+
+/// `caps` are limits for the first devices, beyond those of the options.
+fn place<'a>(
+    network: &Arc<Network>,
+    parts: &'a [Part],
+    backends: &[Arc<dyn Backend>],
+    caps: &[usize],
+    options: &LoadOptions,
+) -> Result<(Placement, Routes<'a>)> {
+    let budgets = &options.vram_budget;
+    let devices = backends.len();
+    require!(
+        budgets.len() <= 1 || budgets.len() == devices,
+        "the VRAM budget has {} sizes for {devices} selected devices; give one for all, or one for each",
+        budgets.len()
+    );
+    let mut routes = Routes::find(parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
+    let budgets = backends.iter().enumerate().map(|(device, backend)| {
+        let limits = [budgets.get(device).or(budgets.first()), caps.get(device)];
+        DeviceBudget {
+            bytes: limits.into_iter().flatten().copied().fold(backend.free_memory(), usize::min),
+            backend: backend.clone(),
+            speed: tune::known_speed(&**backend),
+        }
+    });
+    // A preview will be a file, which can be mapped.
+    let will_be_mapped =
+        parts.iter().any(|part| part.is_preview) && matches!(options.mode, LoadMode::Auto | LoadMode::Mmap);
+    let host = HostBudget {
+        budget: options.host_budget.unwrap_or_else(os::available_memory),
+        waived: options.host_budget.is_none() && (routes.all_in_view() || will_be_mapped),
+    };
+    let mut machine =
+        Machine { devices: budgets.collect(), host, tensor_split_gain: SplitGain::new(network, backends).get() };
+    let _span = tracing::info_span!("plan").entered();
+    let mut placement = plan::place(network, &machine, options)?;
+    // Measuring takes a second, so it waits until it is known to matter.
+    if placement.wants_speeds {
+        machine.devices.iter_mut().for_each(|device| device.speed = tune::speed(&*device.backend));
+        placement = plan::place(network, &machine, options)?;
+    }
+    routes.keep(placement.devices.iter().map(|placed| placed.device));
+    Ok((placement, routes))
+}
+
+/// What a load would come to, as far as that can be told without allocating.
+pub(crate) fn predict(
+    network: &Arc<Network>,
+    parts: &[Part],
+    backends: &[Arc<dyn Backend>],
+    options: &LoadOptions,
+) -> Result<Plan> {
+    let (placement, routes) = place(network, parts, backends, &[], options)?;
+    let mut pinning = Pinning::new(options.pin, &placement);
+    let mut computes = Vec::new();
+    for (device, placed) in placement.devices.iter().enumerate() {
+        let (pinned, _) = pinning.divide(placed, routes.rung(device), &routes);
+        computes.push(placed.host_compute(options.host_compute, |weight| pinned.contains(&weight)));
+    }
+    Ok(Plan::new(network, &placement, routes.mode, routes.rungs, &computes))
+}
+
+/// Returns the first executor too, if the options ask to warm it up.
+pub(crate) fn load(
+    network: &Arc<Network>,
+    parts: &[Part],
+    backends: &[Arc<dyn Backend>],
+    options: &LoadOptions,
+) -> Result<(LoadedModel, Plan, Option<Executor>)> {
+    let _span = tracing::info_span!("load").entered();
+    require!(parts.iter().all(|part| !part.is_preview), "a preview cannot be loaded; download the model first");
+    let (mut caps, mut refusals) = (vec![usize::MAX; backends.len()], Vec::new());
+    // Another program may take memory between the plan and the allocations. Nothing has been read by then.
+    let (mut routes, Allocated { model, deliveries, mut first }) = loop {
+        let placed = place(network, parts, backends, &caps, options);
+        let (placement, mut routes) = placed.map_err(|error| match error {
+            // The device's refusal is the cause, and not the smaller budget that followed from it.
+            Error::DoesNotFit { .. } => refusals.pop().unwrap_or(error),
+            other => other,
+        })?;
+        let planned = Vec::from_iter(placement.devices.iter().map(|placed| (placed.device, placed.device_bytes())));
+        let error = match allocate(network, placement, &mut routes, options) {
+            Ok(allocated) => break (routes, allocated),
+            Err(error) => error,
+        };
+        let Error::OutOfDeviceMemory { device: name, .. } = &error else { return Err(error) };
+        match planned.into_iter().find(|&(device, _)| backends[device].capabilities().name == *name) {
+            Some(_) if refusals.is_empty() => {}
+            Some((device, bytes)) if refusals.len() < REPLANS => caps[device] = bytes / 5 * 4,
+            _ => return Err(error),
+        }
+        tracing::warn!("{name} has less memory than it reported; planning again");
+        refusals.push(error);
+    };
+
+    let backends = Vec::from_iter(model.placement.devices.iter().map(|placed| placed.backend()));
+    threads::both(
+        || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
+        || first.as_mut().zip(options.warm_up).map_or(Ok(()), |(executor, prompt)| executor.warm_up(prompt)),
+    )?;
+    let plan = report(&model, routes);
+    Ok((model, plan, first))
+}
+
+struct Allocated {
+    model: LoadedModel,
+    deliveries: Vec<load::Delivery>,
+    first: Option<Executor>,
+}
+
+fn allocate(
+    network: &Arc<Network>,
+    placement: Placement,
+    routes: &mut Routes<'_>,
+    options: &LoadOptions,
+) -> Result<Allocated> {
+    let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
+    let cpu = Arc::new(options.cpu());
+    let host_compute = placement.devices.iter().zip(&weights).map(|(placed, weights)| {
+        let is_pinned = |weight: Weight| weights[&weight.id].iter().all(|shard| shard.buffer.is_pinned());
+        match placed.host_compute(options.host_compute, is_pinned) {
+            HostCompute::Auto => tune::faster_for_host_weights(placed, weights, &*cpu),
+            settled => Ok(settled),
+        }
+    });
+    let host_compute = host_compute.collect::<Result<_>>()?;
+    let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
+    let model = LoadedModel { network: network.clone(), placement, weights, imports, host_compute, cpu };
+    let first = options.warm_up.map(|_| Executor::new(&model, model.placement.sizes.planned())).transpose()?;
+    warning.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(Allocated { model, deliveries, first })
+}
+
+fn report(model: &LoadedModel, routes: Routes<'_>) -> Plan {
+    let mut plan = Plan::new(&model.network, &model.placement, routes.mode, routes.rungs, &model.host_compute);
+    tracing::info!("split by {}: {}", plan.split_mode, plan.split_reason);
+    for (index, device) in plan.devices.iter_mut().enumerate() {
+        let shards = model.placement.devices[index].on_host.iter().flat_map(|weight| &model.weights[index][&weight.id]);
+        device.pinned_bytes = Some(shards.filter(|it| it.buffer.is_pinned()).map(|it| it.buffer.len()).sum());
+        tracing::info!(
+            "{}: layers {:?}; host memory is {}: {}",
+            device.name,
+            device.layers,
+            device.rung,
+            device.reason
+        );
+    }
+    plan
+}

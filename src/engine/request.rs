@@ -1,0 +1,102 @@
+//! What goes into an engine, and what comes out.
+
+use crate::{Error, GenerateOptions, Logprobs, Progress, StopReason};
+
+/// A prompt to continue. It borrows nothing, so it can be made on any thread.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// The whole text so far. What the engine still has of it, from any request, is not computed again.
+    pub prompt: Vec<u32>,
+    /// How the reply is drawn, and what ends it.
+    pub options: GenerateOptions,
+    /// Gives each token its [`Logprobs`], with so many of the likeliest. All logits then cross the bus.
+    pub logprobs: Option<usize>,
+    /// Positions in the prompt that later requests may go on from, such as the ends of messages.
+    ///
+    /// They matter only for a model with sliding windows or recurrent layers, whose state is saved at the last
+    /// multiple of 16 up to each. It is also saved near the prompt's end, and where two prompts part.
+    pub snapshots: Vec<usize>,
+    /// Makes no text, so that no tokenizer is needed, and no token or stop string ends the reply.
+    pub tokens_only: bool,
+}
+
+impl Request {
+    /// A request without log-probabilities or snapshots of its own.
+    pub fn new(prompt: Vec<u32>, options: GenerateOptions) -> Self {
+        Self { prompt, options, logprobs: None, snapshots: Vec::new(), tokens_only: false }
+    }
+}
+
+/// Names a request of one engine. Later requests have greater ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RequestId(pub(crate) u64);
+
+/// What has happened to a request. Each ends in exactly one `Finished`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// More of its prompt has been computed.
+    #[non_exhaustive]
+    Prompt {
+        /// Whose.
+        request: RequestId,
+        /// In tokens, the reused ones included.
+        progress: Progress,
+        /// Tokens of the prompt that were found in the cache.
+        reused_tokens: usize,
+    },
+    /// A token has been drawn, which may be the one that ends the text.
+    #[non_exhaustive]
+    Token {
+        /// Whose.
+        request: RequestId,
+        /// Its id.
+        token: u32,
+        /// The text that it completes, which may be none.
+        text: String,
+        /// If they were asked for.
+        logprobs: Option<Logprobs>,
+    },
+    /// It has ended, and its slot is free.
+    #[non_exhaustive]
+    Finished {
+        /// Whose.
+        request: RequestId,
+        /// Why.
+        reason: StopReason,
+        /// The last of the text, which was held back in case it became a stop string or a whole character.
+        text: String,
+        /// Tokens of the prompt that were found in the cache.
+        reused_tokens: usize,
+        /// For [`StopReason::Failed`].
+        error: Option<Error>,
+    },
+}
+
+impl Event {
+    /// Whose event it is.
+    pub fn request(&self) -> RequestId {
+        match *self {
+            Self::Prompt { request, .. } | Self::Token { request, .. } | Self::Finished { request, .. } => request,
+        }
+    }
+}
+
+/// What an engine holds now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EngineStats {
+    /// Requests that have a slot.
+    pub running: usize,
+    /// Requests that wait for a slot or for pages.
+    pub waiting: usize,
+    /// Positions in the pool, which is the context in whole pages.
+    pub pool_tokens: usize,
+    /// Of those, the ones in pages of running requests. A shared page counts once.
+    pub used_tokens: usize,
+    /// Of those, the ones that are kept from finished requests.
+    pub cached_tokens: usize,
+    /// Bytes of pages and snapshots in host memory.
+    pub host_cache_bytes: usize,
+}

@@ -1,0 +1,106 @@
+//! The caches and recurrent states on one device.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Result,
+    backend::{Backend, Bindings, Buffer, Cache, CachePool, Pools},
+    cache::Unit,
+    graph::{Graph, State},
+    plan::{Packing, StateLayout, StateShape},
+};
+
+pub(super) struct States {
+    pub layout: StateLayout,
+    /// By number.
+    memories: BTreeMap<usize, StateMemory>,
+}
+
+struct StateMemory {
+    shape: StateShape,
+    units_a_shard: usize,
+    /// Each shard's buffers: keys and values, or a recurrent state.
+    shards: Vec<Vec<Buffer>>,
+}
+
+impl States {
+    /// No shard of a cache is larger than `binding`, unless one page or ring is.
+    pub fn new(backend: &dyn Backend, graph: &Graph, layout: StateLayout, binding: usize) -> Result<Self> {
+        let units_a_shard = |state: State| match (state, layout.shape(state)) {
+            (State::Recurrent { .. }, shape) => shape.units,
+            (State::Paged { .. } | State::Ring { .. }, shape) => (binding / shape.unit_bytes()).clamp(1, shape.units),
+        };
+        let shard_bytes = |state: State| {
+            let shape = layout.shape(state);
+            let most = units_a_shard(state);
+            (0..shape.units).step_by(most).map(move |first| most.min(shape.units - first) * shape.unit_bytes())
+        };
+        let sizes = graph.states().flat_map(|(_, state)| {
+            shard_bytes(state).flat_map(move |bytes| std::iter::repeat_n(bytes, layout.shape(state).buffers))
+        });
+        let packing = Packing::new(sizes, backend.capabilities().max_buffer);
+        let mut buffers = packing.allocate(|bytes| backend.allocate(bytes))?.into_iter();
+        let memories = graph.states().map(|(number, state)| {
+            let shape = layout.shape(state);
+            let shards = shard_bytes(state).map(|_| buffers.by_ref().take(shape.buffers).collect()).collect();
+            (number, StateMemory { shape, units_a_shard: units_a_shard(state), shards })
+        });
+        Ok(Self { layout, memories: memories.collect() })
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = usize> {
+        self.memories.keys().copied()
+    }
+
+    /// What one page, or else one slot, takes in all states.
+    pub fn unit_bytes(&self, of_page: bool) -> usize {
+        let shapes = self.memories.values().map(|memory| memory.shape).filter(|shape| shape.is_by_page == of_page);
+        shapes.map(|shape| shape.buffers * shape.unit_bytes()).sum()
+    }
+
+    /// Where a page or a slot is in each of the numbered states that has it.
+    pub fn ranges(&self, numbers: impl IntoIterator<Item = usize>, unit: Unit) -> Result<Vec<Buffer>> {
+        let (is_page, index) = match unit {
+            Unit::Page(page) => (true, page as usize),
+            Unit::Slot(slot) => (false, slot),
+        };
+        let memories = numbers.into_iter().map(|number| &self.memories[&number]);
+        let ranges = memories.filter(|memory| memory.shape.is_by_page == is_page).flat_map(|memory| {
+            let bytes = memory.shape.unit_bytes();
+            let shard = &memory.shards[index / memory.units_a_shard];
+            shard.iter().map(move |buffer| buffer.slice(index % memory.units_a_shard * bytes, bytes))
+        });
+        ranges.collect()
+    }
+
+    /// `bindings` with the states of `graph`, which must be of one sequence and in one shard each.
+    pub fn bind_one_sequence(&self, graph: &Graph, bindings: &Bindings) -> Bindings {
+        let caches = graph.caches().map(|(number, _)| (number, cache(&self.memories[&number].shards[0])));
+        Bindings { caches: caches.collect(), ..self.bind_recurrent(graph, bindings) }
+    }
+
+    pub fn bind_recurrent(&self, graph: &Graph, bindings: &Bindings) -> Bindings {
+        let states = graph.recurrent_states().map(|(number, _)| (number, self.memories[&number].shards[0][0].clone()));
+        Bindings { states: states.collect(), ..bindings.clone() }
+    }
+
+    pub fn pools(&self, graph: &Graph, span_rows: &[usize], workspace: &Buffer) -> Pools {
+        let pool = |StateMemory { shape, units_a_shard, shards }: &StateMemory| CachePool {
+            shards: shards.iter().map(|buffers| cache(buffers)).collect(),
+            shard_rows: units_a_shard * shape.unit_rows,
+            ring_rows: (!shape.is_by_page).then_some(shape.unit_rows),
+        };
+        Pools {
+            span_rows: span_rows.to_vec(),
+            page_rows: self.layout.page_rows(),
+            pages: self.layout.pages(),
+            slots: self.layout.slots,
+            caches: graph.caches().map(|(number, _)| (number, pool(&self.memories[&number]))).collect(),
+            workspace: workspace.clone(),
+        }
+    }
+}
+
+fn cache(keys_and_values: &[Buffer]) -> Cache {
+    Cache::new(keys_and_values[0].clone(), keys_and_values[1].clone())
+}
