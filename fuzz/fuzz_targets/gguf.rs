@@ -4,7 +4,7 @@
 
 use std::io::Cursor;
 
-use vkinfer::{ModelFile, Source, internal::{Inspection}};
+use vkinfer::{ModelFile, Source, internal::Inspection};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let runs = Inspection::read(Source::memory(bytes.to_vec()), None).is_ok_and(|it| it.problem.is_none());
