@@ -69,9 +69,8 @@ fn modules() -> Result<Vec<Module>> {
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" => {
-                &[false, true]
-            }
+            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" | "join"
+            | "reduce" | "recurrence" => &[false, true],
             "to_halves" => &[true],
             name if name.contains("cooperative") => &[true],
             _ => &[false],

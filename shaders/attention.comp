@@ -11,9 +11,9 @@
 
 OUTPUT(1, vec2, statistics);
 
-const uint OWN = CEIL_DIV(EIGHTS, LANES);
+const uint OWN = CEIL_DIV(EIGHTS, LANES), OWN_VALUES = CEIL_DIV(VALUE_EIGHTS, LANES);
 
-mat2x4 queries[QUERIES][OWN], sums[QUERIES][OWN];
+mat2x4 queries[QUERIES][OWN], sums[QUERIES][OWN_VALUES];
 float peaks[QUERIES], totals[QUERIES];
 
 bool owns(uint i) {
@@ -22,6 +22,10 @@ bool owns(uint i) {
 
 uint own_eight(uint i) {
     return owns(i) ? lane() + i * LANES : 0;
+}
+
+bool owns_value(uint i) {
+    return VALUE_EIGHTS % LANES == 0 || lane() + i * LANES < VALUE_EIGHTS;
 }
 
 #include "include/new_heads.glsl"
@@ -49,20 +53,20 @@ void attend(uint key_head, uint first_query, uint first_key, uint last) {
         const uint position = query_position(first_query + query);
         float peak = peaks[query];
         UNROLLED(key, DEPTH) {
-            const float score = team_sum(scores[query][key]);
+            const float score = capped(team_sum(scores[query][key]));
             scores[query][key] = sees(position, first_key + key) ? score : MASKED;
             peak = max(peak, scores[query][key]);
         }
         const float decay = exp2(peaks[query] - peak);
         peaks[query] = peak;
         totals[query] *= decay;
-        UNROLLED(i, OWN) sums[query][i] *= decay;
+        UNROLLED(i, OWN_VALUES) sums[query][i] *= decay;
         UNROLLED(key, DEPTH) {
             scores[query][key] = sees(position, first_key + key) ? exp2(scores[query][key] - peak) : 0.0;
             totals[query] += scores[query][key];
         }
     }
-    UNROLLED(i, OWN) UNROLLED(key, DEPTH) {
+    UNROLLED(i, OWN_VALUES) UNROLLED(key, DEPTH) {
         const mat2x4 v = read_cache(VALUES, min(first_key + key, last), key_head, own_eight(i));
         UNROLLED(query, QUERIES) UNROLLED(side, 2) {
             sums[query][i][side] = fma(vec4(scores[query][key]), v[side], sums[query][i][side]);
@@ -86,15 +90,17 @@ void main() {
 
     UNROLLED(query, QUERIES) {
         const uint row = query_row(key_head, first_query + query);
-        peaks[query] = MASKED;
-        totals[query] = 0.0;
+        const bool has_sink = has_extra(SINKS) && split == 0 && p.shard == 0;
+        const float scale = score_scale(query_position(first_query + query));
+        peaks[query] = has_sink ? sink_score(key_head, first_query + query) : MASKED;
+        totals[query] = float(has_sink);
         if (NEW_HEADS) finish_head(QUERY_HEADS, row, queries[query]);
         UNROLLED(i, OWN) {
             const uint at = (row * EIGHTS + own_eight(i)) * 2;
             if (!NEW_HEADS) queries[query][i] = mat2x4(q[at], q[at + 1]);
-            queries[query][i] *= owns(i) ? p.scale : 0.0;
-            sums[query][i] = mat2x4(0.0);
+            queries[query][i] *= owns(i) ? scale : 0.0;
         }
+        UNROLLED(i, OWN_VALUES) sums[query][i] = mat2x4(0.0);
     }
     if (NEW_HEADS && first_split == 0) start_from_new_key(key_head, split == 0, split == 0 && first_query == 0);
 
@@ -108,8 +114,8 @@ void main() {
         // Partial results count from the dispatch's first token.
         if (SPLIT) row += (p.shard * p.splits + split) * p.rows - p.first_token * KEY_HEADS * GROUP;
         const float factor = SPLIT ? 1.0 : 1.0 / totals[query];
-        UNROLLED(i, OWN) UNROLLED(side, 2) if (owns(i)) {
-            results[(row * EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;
+        UNROLLED(i, OWN_VALUES) UNROLLED(side, 2) if (owns_value(i)) {
+            results[(row * VALUE_EIGHTS + own_eight(i)) * 2 + side] = sums[query][i][side] * factor;
         }
         if (SPLIT && lane() == 0) statistics[row] = vec2(peaks[query], totals[query]);
     }

@@ -1,5 +1,7 @@
 // Causal flash attention for prompts, on matrix units. Each subgroup holds MATRIX_M queries, a team
 // for each, and the workgroup shares tiles of DEPTH keys.
+//
+// Registers hold sums for 128 dimensions. Wider values are cut into slices, whose workgroups each compute the scores.
 #version 450
 #include "include/common.glsl"
 #include "include/cooperative.glsl"
@@ -8,15 +10,17 @@
 
 // Rows are padded against bank conflicts.
 const uint STRIDE = EIGHTS + 1, SCORE_STRIDE = DEPTH / 4 + 1, WEIGHT_STRIDE = DEPTH / 8 + 1;
+const uint SLICE = VALUE_SIZE < 128 ? VALUE_SIZE : 128, SLICES = VALUE_SIZE / SLICE;
 const uint OWN_KEYS = DEPTH / LANES;
-const uint TILE_SIZE = DEPTH * EIGHTS + (DEPTH > HEAD_SIZE ? DEPTH : HEAD_SIZE);
+const uint TILE_SIZE = DEPTH * EIGHTS + (DEPTH > SLICE ? DEPTH : SLICE);
 
 shared uvec4 queries[TEAMS * STRIDE];       // in registers they would spill
 shared uvec4 tile[TILE_SIZE];               // keys and values in turn
 shared vec4 floats[TEAMS * SCORE_STRIDE];   // scores, factors and results in turn
 shared uvec4 weights[TEAMS * WEIGHT_STRIDE];
 
-Sums sums[HEAD_SIZE / MATRIX_N];
+Sums sums[SLICE / MATRIX_N];
+uint first_dimension;
 
 uint subgroup_floats() {
     return gl_SubgroupID * MATRIX_M * SCORE_STRIDE;
@@ -57,10 +61,10 @@ void stage_keys(uint key_head, uint first_key, uint last) {
 // Transposed, a row for each dimension: otherwise AMD's matrices load one half at a time.
 void stage_values(uint key_head, uint first_key, uint last) {
     barrier();
-    SHARE_OUT(DEPTH / 2 * EIGHTS) {
+    SHARE_OUT(DEPTH / 2 * SLICE / 8) {
         const uint pair = ITEM % (DEPTH / 2), eight = ITEM / (DEPTH / 2);
-        const uvec4 even = read_halves(VALUES, first_key + 2 * pair, last, key_head, eight);
-        const uvec4 odd = read_halves(VALUES, first_key + 2 * pair + 1, last, key_head, eight);
+        const uvec4 even = read_halves(VALUES, first_key + 2 * pair, last, key_head, first_dimension / 8 + eight);
+        const uvec4 odd = read_halves(VALUES, first_key + 2 * pair + 1, last, key_head, first_dimension / 8 + eight);
         const uvec4 low = even & 0xffffu | odd << 16, high = even >> 16 | odd & 0xffff0000u;
         UNROLLED(i, 8) tile[(8 * eight + i) * WEIGHT_STRIDE + pair / 4][pair % 4] = (i % 2 == 0 ? low : high)[i / 2];
     }
@@ -92,7 +96,8 @@ float soften(uint first_key, uint position, inout float peak, inout float total)
     vec4 scores[OWN_KEYS / 4];
     float new_peak = peak;
     UNROLLED(i, OWN_KEYS / 4) {
-        const vec4 raw = floats[team_floats() + lane() * (OWN_KEYS / 4) + i] * p.scale;
+        vec4 raw = floats[team_floats() + lane() * (OWN_KEYS / 4) + i] * score_scale(position);
+        UNROLLED(key, 4) raw[key] = capped(raw[key]);
         const ivec4 keys = ivec4(0, 1, 2, 3) + int(4 * i);
         scores[i] = mix(vec4(MASKED), raw, lessThan(keys, ivec4(visible)));
         if (WINDOW != 0) scores[i] = mix(scores[i], vec4(MASKED), lessThan(keys, ivec4(hidden)));
@@ -118,7 +123,7 @@ void scale_rows(float factor) {
     subgroup_barrier();
     Sums factors;
     coopMatLoad(factors, floats, subgroup_floats(), SCORE_STRIDE, ROW_MAJOR);
-    UNROLLED(i, HEAD_SIZE / MATRIX_N) sums[i] = sums[i] * factors;
+    UNROLLED(i, SLICE / MATRIX_N) sums[i] = sums[i] * factors;
 }
 
 void add_values() {
@@ -126,7 +131,7 @@ void add_values() {
         Left left;
         const uint at = gl_SubgroupID * MATRIX_M * WEIGHT_STRIDE + block * MATRIX_K / 8;
         coopMatLoad(left, weights, at, WEIGHT_STRIDE, ROW_MAJOR);
-        UNROLLED(i, HEAD_SIZE / MATRIX_N) {
+        UNROLLED(i, SLICE / MATRIX_N) {
             Right values;
             coopMatLoad(values, tile, i * MATRIX_N * WEIGHT_STRIDE + block * MATRIX_K / 8, WEIGHT_STRIDE, COLUMN_MAJOR);
             sums[i] = coopMatMulAdd(left, values, sums[i]);
@@ -136,13 +141,14 @@ void add_values() {
 
 void main() {
     find_span();
-    const uint key_head = span_group % KEY_HEADS, first_query = span_group / KEY_HEADS * TEAMS;
+    first_dimension = span_group % SLICES * SLICE;
+    const uint key_head = span_group / SLICES % KEY_HEADS, first_query = span_group / SLICES / KEY_HEADS * TEAMS;
     const uint query = first_query + gl_SubgroupID * MATRIX_M + gl_SubgroupInvocationID / LANES;
     const uint last = query_position(first_query + TEAMS - 1);
     stage_queries(key_head, first_query);
-    UNROLLED(i, HEAD_SIZE / MATRIX_N) sums[i] = Sums(0.0);
+    UNROLLED(i, SLICE / MATRIX_N) sums[i] = Sums(0.0);
 
-    float peak = MASKED, total = 0.0;
+    float peak = has_extra(SINKS) ? sink_score(key_head, query) : MASKED, total = float(has_extra(SINKS) && lane() == 0);
     [[dont_unroll]] for (uint key = first_seen(query_position(first_query)); key <= last; key += DEPTH) {
         stage_keys(key_head, key, last);
         score();
@@ -152,12 +158,13 @@ void main() {
     }
 
     const float factor = 1.0 / team_sum(total);
-    UNROLLED(i, HEAD_SIZE / MATRIX_N) {
+    UNROLLED(i, SLICE / MATRIX_N) {
         subgroup_barrier();
         coopMatStore(sums[i], floats, subgroup_floats(), SCORE_STRIDE, ROW_MAJOR);
         subgroup_barrier();
+        const uint first = query_row(key_head, query) * VALUE_SIZE + first_dimension + i * MATRIX_N;
         if (is_query(query)) for (uint quad = lane(); quad < MATRIX_N / 4; quad += LANES) {
-            results[(query_row(key_head, query) * HEAD_SIZE + i * MATRIX_N) / 4 + quad] = factor * floats[team_floats() + quad];
+            results[first / 4 + quad] = factor * floats[team_floats() + quad];
         }
     }
 }

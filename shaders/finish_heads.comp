@@ -9,6 +9,7 @@
 #include "include/vector.glsl"
 
 const uint PLAIN = 0, BIAS = 1, NORM_HEAD = 2, NORM_ROW = 3;
+const uint NORM_VALUES = 1;
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
 
 PARAMETERS(uint tokens; float epsilon;);
@@ -46,7 +47,7 @@ void main() {
     const uint index = (part == 0 ? GROUP_INDEX : later % key_groups) * TEAMS + team();
     const uint token = min(index / heads, p.tokens - 1), row = token * width, head = index % heads * HEAD_SIZE;
 
-    const bool normed = OPERATION >= NORM_HEAD && part < 2;
+    const bool normed = OPERATION >= NORM_HEAD && (part < 2 || has_extra(NORM_VALUES));
     float factor = 1.0;
     if (normed) factor = OPERATION == NORM_HEAD ? norm_factor(part, row + head, HEAD_SIZE) : norm_factor(part, row, width);
     if (index >= p.tokens * heads) return;

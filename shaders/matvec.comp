@@ -101,6 +101,11 @@ void add_picks(Tile tile) {
         input_starts[0] = pick * (COLUMNS / 4);
         UNROLLED(row, ROWS) sums[row][0] = 0.0;
         add_unit(tile, item % UNITS);
+        if (EXTRAS != 0) UNROLLED(row, ROWS) {
+            const float number = adjustment(tile, min(2 * (tile.first_pair + team() * PAIRS) + row, tile.of.rows - 1));
+            // Of the lanes that share a pick, the one with its first unit adds the bias.
+            sums[row][0] = has_extra(GAIN) ? sums[row][0] * number : sums[row][0] + (item % UNITS == 0 ? number : 0.0);
+        }
         UNROLLED(row, ROWS) mixed[row] = fma(routes[pick].x, sums[row][0], mixed[row]);
     }
     UNROLLED(row, ROWS) sums[row][0] = mixed[row];

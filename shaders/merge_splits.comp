@@ -10,12 +10,13 @@ STEP_INPUT(2);
 OUTPUT(0, vec4, results);
 #include "include/step.glsl"
 
-const uint QUADS = HEAD_SIZE / 4;
+const uint QUADS = VALUE_SIZE / 4;
 
 void main() {
     const uint row = THREAD_INDEX / QUADS;
     if (row >= p.rows) return;
-    const uint position = position_of(PAGE == 0 ? 0 : p.first_token + row / p.heads / p.tokens * p.tokens);
+    const uint span_token = SEVERAL_SPANS ? p.first_token + row / p.heads / p.tokens * p.tokens : 0;
+    const uint position = position_among_seen(position_of(span_token));
     const uint length = position + p.tokens - first_seen(position), shards = SHARD_ROWS == 0 ? 1 : p.shards;
     const uint used = CEIL_DIV(length, keys_per_split(length, p.splits));
     float peak = -1e30, total = 0.0;

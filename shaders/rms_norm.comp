@@ -1,14 +1,17 @@
-// RMS norm of runs of COLUMNS numbers, a team for each.
+// RMS norm of runs of COLUMNS numbers, a team for each. Under GAIN, each column of the result is then multiplied by
+// a number of its own.
 #version 450
 #include "include/common.glsl"
 #include "include/team.glsl"
 #include "include/vector.glsl"
 
 const uint STORE = 0, ADD_RESIDUAL = 1;
+const uint GAIN = 1;
 
-PARAMETERS(uint runs; float epsilon; float scale;);
+PARAMETERS(uint runs; float epsilon; float scale; uint runs_a_row;);
 INPUT(0, vec4, x);
 INPUT(2, vec4, residual);
+INPUT(3, vec4, last_gains);
 OUTPUT(0, vec4, results);
 
 const uint QUADS = COLUMNS / 4;
@@ -21,6 +24,7 @@ void main() {
     if (run >= p.runs) return;
     for (uint quad = lane(); quad < QUADS; quad += LANES) {
         const vec4 normed = x[first + quad] * factor * vector_quad(0, quad);
-        results[first + quad] = OPERATION == ADD_RESIDUAL ? residual[first + quad] + normed : normed;
+        const vec4 sum = OPERATION == ADD_RESIDUAL ? residual[first + quad] + normed : normed;
+        results[first + quad] = has_extra(GAIN) ? sum * last_gains[run % p.runs_a_row * QUADS + quad] : sum;
     }
 }

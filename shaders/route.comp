@@ -1,5 +1,6 @@
 // Picks each token's experts, and their shares by softmax. A team of SUBGROUP lanes takes a token.
 #version 450
+#define GROUPED
 #include "include/common.glsl"
 #include "include/team.glsl"
 #include "include/router.glsl"

@@ -1,6 +1,7 @@
 // Picks each token's experts, and their shares by a sigmoid. A team of SUBGROUP lanes takes a token.
 #version 450
 #define SIGMOID
+#define GROUPED
 #include "include/common.glsl"
 #include "include/team.glsl"
 #include "include/vector.glsl"

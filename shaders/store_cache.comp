@@ -12,6 +12,7 @@ OUTPUT(0, uint, key_words);
 OUTPUT(1, uint, value_words);
 #include "include/step.glsl"
 
+const uint KEYS_ONLY = 1;
 const uint SPAN = QUANTISED_CACHE ? 32 : 2;
 
 vec2 fresh(uint which, uint pair) {
@@ -62,7 +63,7 @@ void main() {
     if (token >= p.tokens) return;
     const uint position = cache_row_of(token) - p.shard * SHARD_ROWS, first_pair = THREAD_INDEX * (SPAN / 2);
     if (SHARD_ROWS != 0 && position >= SHARD_ROWS) return;
-    UNROLLED(which, 2) {
+    UNROLLED(which, has_extra(KEYS_ONLY) ? 1 : 2) {
         if (CACHE_BITS == 4) store_nibbles(which, first_pair, position, column);
         else if (CACHE_BITS == 8) store_bytes(which, first_pair, position, column);
         else store(which, position * CACHE_ROW_WORDS + column / 2, pack_nearest(fresh(which, first_pair)));

@@ -7,6 +7,7 @@
 PARAMETERS(
     uint tokens; uint splits; float scale; float epsilon;  // the scale includes log2(e), for `exp2`
     uint first_token; uint span_groups; uint rows; uint shard;
+    float soft_cap; float beta; uint period;               // the cap includes log2(e) too
 );
 INPUT(0, vec4, q);
 INPUT(1, uvec4, key_halves);
@@ -18,11 +19,14 @@ INPUT(2, uvec2, value_bytes);
 INPUT(2, uint, value_nibbles);
 INPUT(2, float, value_scales);
 STEP_INPUT(3);
+INPUT(4, float, sinks);
+INPUT(4, float, chosen_blocks);
 OUTPUT(0, vec4, results);
 #include "include/step.glsl"
 
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
-const uint EIGHTS = HEAD_SIZE / 8;
+const uint SINKS = 1, SOFT_CAP = 2, TEMPERATURE = 4;
+const uint EIGHTS = HEAD_SIZE / 8, VALUE_EIGHTS = VALUE_SIZE / 8;
 const uint KEYS = 0, VALUES = 1;
 const float MASKED = -1e30;
 
@@ -30,15 +34,24 @@ const float MASKED = -1e30;
 uint span_token, span_position, span_home, span_group;
 
 void find_span() {
-    span_token = PAGE == 0 ? 0 : p.first_token + GROUP_INDEX / p.span_groups * p.tokens;
-    span_group = PAGE == 0 ? GROUP_INDEX : GROUP_INDEX % p.span_groups;
-    span_position = position_of(span_token);
+    span_token = SEVERAL_SPANS ? p.first_token + GROUP_INDEX / p.span_groups * p.tokens : 0;
+    span_group = SEVERAL_SPANS ? GROUP_INDEX % p.span_groups : GROUP_INDEX;
+    span_position = position_among_seen(position_of(span_token));
     span_home = home_of(span_token);
+}
+
+// The reverse of `position_among_seen`.
+uint true_position(uint position) {
+    if (!SPARSE) return position;
+    const uint finished = (position_of(span_token) + 1) / BLOCK_DIVISOR, index = position / BLOCK_DIVISOR;
+    const bool is_chosen = index < min(finished, SEEN_BLOCKS);
+    const uint block = is_chosen ? uint(chosen_blocks[span_token * SEEN_BLOCKS + index]) : finished;
+    return block * BLOCK_ROWS + position % BLOCK_DIVISOR;
 }
 
 // Within this dispatch's shard. A row of an earlier shard wraps around, and so is past the end too.
 uint cached_row(uint position) {
-    return cache_row(span_home, position) - p.shard * SHARD_ROWS;
+    return cache_row(span_home, true_position(position)) - p.shard * SHARD_ROWS;
 }
 
 bool is_in_shard(uint position) {
@@ -76,7 +89,20 @@ uint query_position(uint query) {
     return span_position + min(query / GROUP, p.tokens - 1);
 }
 
-// Which run of HEAD_SIZE numbers in the input and the output is this query's.
+float score_scale(uint position) {
+    return has_extra(TEMPERATURE) ? p.scale * (1.0 + p.beta * log(1.0 + float(position / p.period))) : p.scale;
+}
+
+float capped(float score) {
+    return has_extra(SOFT_CAP) ? soft_capped(score, p.soft_cap) : score;
+}
+
+// A sink counts as a key that comes before all others, and whose value is zero.
+float sink_score(uint key_head, uint query) {
+    return sinks[key_head * GROUP + query % GROUP] * 1.4426950409;
+}
+
+// Which head in the input and the output is this query's.
 uint query_row(uint key_head, uint query) {
     return ((span_token + min(query / GROUP, p.tokens - 1)) * KEY_HEADS + key_head) * GROUP + query % GROUP;
 }

@@ -26,13 +26,21 @@ layout(constant_id = 21) const uint MATRIX_K = 16;
 layout(constant_id = 22) const bool PREFETCH = false;
 layout(constant_id = 23) const uint WINDOW = 0;       // positions that a query sees, or 0 for all
 layout(constant_id = 24) const uint RING = 0;         // rows of a cache that wraps around
-layout(constant_id = 25) const bool GELU = false;     // in place of SiLU
+layout(constant_id = 25) const uint ACTIVATION = 0;   // see `gated`
 layout(constant_id = 26) const uint ROUTING = 0;
 layout(constant_id = 27) const uint EXPERTS = 1;      // that a router chooses among
 layout(constant_id = 28) const bool NORMALISE = false;      // whether the shares of a token's picks add up to one
 layout(constant_id = 29) const bool NATIVE_SCALES = true;   // whether the driver converts subnormal halves
 layout(constant_id = 30) const uint PAGE = 0;         // rows in a page of the cache, or 0 for a single sequence
 layout(constant_id = 31) const uint SHARD_ROWS = 0;   // of a cache that takes several bindings
+layout(constant_id = 32) const uint EXTRAS = 0;       // flags, which each kernel names for itself
+layout(constant_id = 33) const uint VALUE_SIZE = 64;  // of a head, where HEAD_SIZE is that of its keys
+layout(constant_id = 34) const uint BLOCK_ROWS = 0;   // positions in a block of sparse attention, or 0 if it is dense
+layout(constant_id = 35) const uint SEEN_BLOCKS = 0;  // that a query of sparse attention sees
+layout(constant_id = 36) const uint TAPS = 4;         // of a recurrent head's convolution
+layout(constant_id = 37) const bool INTERLEAVED = false;    // whether head h has key head h % key heads
+layout(constant_id = 38) const uint GROUPS = 1;       // of experts, of which a router keeps some
+layout(constant_id = 39) const uint KEPT_GROUPS = 1;
 
 const uint WORKGROUP = gl_WorkGroupSize.x;
 
@@ -51,6 +59,10 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 
 // The position of the step's first token, and then the tokens. For a batch of sequences, see step.glsl.
 #define STEP_INPUT(slot) layout(binding = 4 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
+
+bool has_extra(uint flag) {
+    return (EXTRAS & flag) != 0;
+}
 
 // One chain of fused multiply-adds, where `sum + dot(a, b)` would take five instructions.
 float add_dot(float sum, vec4 a, vec4 b) {
@@ -94,16 +106,40 @@ uint pack_signed_bytes(ivec4 v) {
     return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 
-// GELU's `tanh` is a sigmoid too. The exponent is capped, since GPUs may return NaN for a quotient by
-// infinity.
+// The exponent is capped, since GPUs may return NaN for a quotient by infinity.
+float sigmoid(float x) {
+    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+// `cap * tanh(x / cap)`.
+float soft_capped(float x, float cap) {
+    return cap * (2.0 * sigmoid(2.0 * x / cap) - 1.0);
+}
+
+const uint SILU = 0, GELU = 1, SIGMOID_GATE = 2, RELU = 3, CLAMPED_SILU = 4;
+
 float gated(float gate, float up) {
-    const float odds = GELU ? gate * (1.5957691216 + 0.0713548163 * gate * gate) : gate;
-    return gate / (1.0 + exp(min(-odds, 80.0))) * up;
+    if (ACTIVATION == SIGMOID_GATE) return sigmoid(gate) * up;
+    if (ACTIVATION == RELU) return max(gate, 0.0) * up;
+    if (ACTIVATION == CLAMPED_SILU) return min(gate, 7.0) * sigmoid(1.702 * min(gate, 7.0)) * (clamp(up, -7.0, 7.0) + 1.0);
+    // GELU's `tanh` is a sigmoid too.
+    const float odds = ACTIVATION == GELU ? gate * (1.5957691216 + 0.0713548163 * gate * gate) : gate;
+    return gate * sigmoid(odds) * up;
 }
 
 // The earliest position that a query sees.
 uint first_seen(uint position) {
     return WINDOW == 0 ? 0 : max(position + 1, WINDOW) - WINDOW;
+}
+
+// Sparse attention treats what a query sees as a sequence of its own: the chosen blocks, and then the unfinished
+// one. This is the query's position there. Such queries share no keys, so each counts as a span.
+const bool SPARSE = BLOCK_ROWS != 0, SEVERAL_SPANS = PAGE != 0 || SPARSE;
+const uint BLOCK_DIVISOR = BLOCK_ROWS + uint(!SPARSE);
+
+uint position_among_seen(uint position) {
+    if (!SPARSE) return position;
+    return min((position + 1) / BLOCK_DIVISOR, SEEN_BLOCKS) * BLOCK_ROWS + (position + 1) % BLOCK_DIVISOR - 1;
 }
 
 // Shares `count` items among the workgroup. Inside, ITEM is this invocation's. The guard folds away

@@ -44,10 +44,10 @@ void start_from_new_key(uint key_head, bool takes, bool stores) {
     UNROLLED(query, QUERIES) {
         float score = 0.0;
         UNROLLED(i, OWN) UNROLLED(side, 2) score = add_dot(score, queries[query][i][side], key[i][side]);
-        score = team_sum(score);
+        score = capped(team_sum(score));
         if (!takes) continue;
         peaks[query] = score;
         totals[query] = 1.0;
-        UNROLLED(i, OWN) sums[query][i] = read_cache(VALUES, span_position, key_head, own_eight(i));
+        UNROLLED(i, OWN_VALUES) sums[query][i] = read_cache(VALUES, span_position, key_head, own_eight(i));
     }
 }

@@ -5,13 +5,15 @@
 //
 // Under ROUTING a matrix is a stack of experts, and `tokens` counts slots for picks: one for each, or
 // those that group_picks.comp filled. Two modes are the mat-vec kernel's alone. Under BY_LOGITS it
-// routes for itself, and under ALL_PICKS it mixes the picks of each of `tokens` tokens.
+// routes for itself, and under ALL_PICKS it mixes the picks of each of `tokens` tokens. Under BY_HEAD
+// each of `rows` tokens picks all EXPERTS heads, and each head has as many slots.
 #include "include/rope.glsl"
 #include "include/routes.glsl"
 
 const uint STORE = 0, ADD_RESIDUAL = 1, GATE = 2, FILL_HEADS = 3;
 const uint ROTATE = 1, TO_CACHE = 2;
-const uint DENSE = 0, BY_PICK = 1, BY_EXPERT = 2, BY_LOGITS = 3, ALL_PICKS = 4;
+const uint DENSE = 0, BY_PICK = 1, BY_EXPERT = 2, BY_LOGITS = 3, ALL_PICKS = 4, BY_HEAD = 5;
+const uint BIAS = 1, GAIN = 2;
 
 struct Matrix {
     uint at;          // its first byte in its binding
@@ -23,9 +25,10 @@ struct Matrix {
 };
 
 PARAMETERS(
-    uint tokens; uint tiles; uint splits; float epsilon; float scale; uint first_expert; uint experts;
+    uint tokens; uint tiles; uint splits; float epsilon; float scale; uint first_expert; uint experts; uint rows;
     Matrix matrices[3];
 );
+layout(binding = 0) restrict readonly buffer Adjustments { float at[]; } adjustments[3];
 INPUT(2, float, residual);
 STEP_INPUT(3);
 INPUT(4, uvec2, sorted_picks);
@@ -65,6 +68,7 @@ Tile tile_of_workgroup() {
     tile.expert = 0;
     if (ROUTING == BY_PICK) tile.expert = expert_of(tile.first_token) - p.first_expert;
     if (ROUTING == BY_EXPERT) tile.expert = min(sorted_picks[tile.first_token].y - p.first_expert, p.experts);
+    if (ROUTING == BY_HEAD) tile.expert = tile.first_token / (p.tokens / EXPERTS) - p.first_expert;
     return tile;
 }
 
@@ -75,6 +79,10 @@ bool is_idle(Tile tile) {
 
 // The row of the output, which is past the end for an empty slot.
 uint output_token(Tile tile, uint token) {
+    if (ROUTING == BY_HEAD) {
+        token += tile.first_token % (p.tokens / EXPERTS);
+        return token < p.rows ? token * EXPERTS + tile.expert + p.first_expert : NO_PICK;
+    }
     return ROUTING == BY_EXPERT ? sorted_picks[tile.first_token + token].x : tile.first_token + token;
 }
 
@@ -98,6 +106,19 @@ vec2 residual_of(Tile tile, uint pair, uint token) {
     return vec2(residual[at + rows.x], residual[at + rows.y]) / p.scale;
 }
 
+// Under BIAS or GAIN the third matrix is a table with a row for each expert, or a single row. What is gated has
+// its numbers after those of the gates.
+float adjustment(Tile tile, uint column) {
+    return adjustments[2].at[p.matrices[2].at / 4 + tile.expert * p.matrices[2].width + column];
+}
+
+vec2 adjusted(Tile tile, uint row, vec2 sums) {
+    if (EXTRAS == 0 || ROUTING == ALL_PICKS) return sums;
+    const uint second = OPERATION == GATE ? tile.of.width + row : min(row + 1, tile.of.rows - 1);
+    const vec2 both = vec2(adjustment(tile, tile.of.first_row + row), adjustment(tile, tile.of.first_row + second));
+    return has_extra(BIAS) ? sums + both : sums * both;
+}
+
 void write_word(uint matrix, uint at, uint word) {
     if (matrix == 0) first_words[at] = word;
     else if (matrix == 1) second_words[at] = word;
@@ -110,6 +131,7 @@ void finish(Tile tile, uint pair, uint token, vec2 sums) {
     token = output_token(tile, token);
     if (row >= tile.of.rows || token >= p.tokens) return;
     const uint at = token * tile.of.width + column;
+    if (!SPLIT) sums = adjusted(tile, row, sums);
     if (SPLIT) {
         partial_sums[partial_index(tile, tile.split, pair, token)] = sums;
     } else if (OPERATION == GATE) {
@@ -119,7 +141,7 @@ void finish(Tile tile, uint pair, uint token, vec2 sums) {
         if ((tile.of.flags & TO_CACHE) != 0) {
             write_word(tile.matrix, (cache_row_of(token) * tile.of.width + column) / 2, pack_nearest(sums));
         } else {
-            UNROLLED(side, 2) write_word(tile.matrix, at + side, floatBitsToUint(sums[side]));
+            UNROLLED(side, 2) if (row + side < tile.of.rows) write_word(tile.matrix, at + side, floatBitsToUint(sums[side]));
         }
     } else {
         results[at] = sums.x * p.scale;

@@ -1,6 +1,6 @@
 // Picks the GROUP largest of a token's EXPERTS logits. SUBGROUP neighbouring invocations hold the logits
 // between them, and each round takes the largest that is left. Under SIGMOID they are ranked by their sigmoids
-// plus a bias, which is the vector.
+// plus a bias, which is the vector. Only experts in the KEPT_GROUPS best of GROUPS runs take part.
 #include "include/order.glsl"
 
 INPUT(4, float, logits);
@@ -26,7 +26,7 @@ bool is_expert(uint i) {
 
 #ifdef SIGMOID
 float unscaled_share(uint i) {
-    return 1.0 / (1.0 + exp(min(-own_logits[i], 80.0)));
+    return sigmoid(own_logits[i]);
 }
 
 float rating(uint i) {
@@ -51,6 +51,38 @@ float divisor(float total) {
 }
 #endif
 
+#ifdef GROUPED
+// Under SIGMOID by its best two experts, and else by its best.
+float group_rating(uint group) {
+    vec2 best = vec2(-1e30);
+    UNROLLED(i, OWN_EXPERTS) if (is_expert(i) && own_expert(i) / (EXPERTS / GROUPS) == group) {
+        best = vec2(max(best.x, rating(i)), max(best.y, min(best.x, rating(i))));
+    }
+    UNROLLED(bit, 7) if (1u << bit < SUBGROUP) {
+        const vec2 other = vec2(exchange(best.x, 1u << bit), exchange(best.y, 1u << bit));
+        best = vec2(max(best.x, other.x), max(min(best.x, other.x), max(best.y, other.y)));
+    }
+#ifdef SIGMOID
+    return best.x + best.y;
+#else
+    return best.x;
+#endif
+}
+
+// A bit for each. Of equal groups the first wins.
+uint kept_groups() {
+    float ratings[GROUPS];
+    UNROLLED(group, GROUPS) ratings[group] = group_rating(group);
+    uint kept = 0;
+    UNROLLED(group, GROUPS) {
+        uint better = 0;
+        UNROLLED(other, GROUPS) better += uint(other < group ? ratings[other] >= ratings[group] : ratings[other] > ratings[group]);
+        kept |= uint(better < KEPT_GROUPS) << group;
+    }
+    return kept;
+}
+#endif
+
 // Makes the first `count` picks, and returns the expert of the last. Of equal logits the first wins.
 uint pick_experts(uint token, uint count) {
     uint keys[OWN_EXPERTS];  // zero, which is below any logit's, once picked
@@ -59,6 +91,12 @@ uint pick_experts(uint token, uint count) {
         own_ranks[i] = UNPICKED;
         keys[i] = is_expert(i) ? order(floatBitsToUint(rating(i))) : 0;
     }
+#ifdef GROUPED
+    if (KEPT_GROUPS < GROUPS) {
+        const uint kept = kept_groups();
+        UNROLLED(i, OWN_EXPERTS) if (is_expert(i) && (kept >> own_expert(i) / (EXPERTS / GROUPS) & 1) == 0) keys[i] = 0;
+    }
+#endif
     uint expert, first_expert;
     [[dont_unroll]] for (uint rank = 0; rank < count; rank++) {
         uint best = 0;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value as Json;
 
 use crate::{
-    Error, ModelFile, Result, RopeOptions, Source,
+    Error, ModelFile, Result, RopeOptions, Source, arch,
     format::{Index, Listed, gguf, safetensors},
     source::Opened,
 };
@@ -54,7 +54,7 @@ impl Inspection {
                     listed.extend(safetensors::list(part, index)?);
                 }
                 let config = folder.json("config.json")?.unwrap_or_default();
-                (config, totals(&listed), Index::read(Opened::Safetensors(folder)))
+                (config, totals(&listed), arch::read_index(Opened::Safetensors(folder)))
             }
         };
         let runs = index.and_then(|index| ModelFile::new(index, &RopeOptions::default())).and_then(|mut file| {

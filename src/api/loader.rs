@@ -93,7 +93,7 @@ pub(crate) fn load(
     require!(parts.iter().all(|part| !part.is_preview), "a preview cannot be loaded; download the model first");
     let (mut caps, mut refusals) = (vec![usize::MAX; backends.len()], Vec::new());
     // Another program may take memory between the plan and the allocations. Nothing has been read by then.
-    let (mut routes, Allocated { model, deliveries, mut first }) = loop {
+    let (mut routes, Allocated { model, cargo, mut first }) = loop {
         let placed = place(network, parts, backends, &caps, options);
         let (placement, mut routes) = placed.map_err(|error| match error {
             // The device's refusal is the cause, and not the smaller budget that followed from it.
@@ -117,7 +117,7 @@ pub(crate) fn load(
 
     let backends = Vec::from_iter(model.placement.devices.iter().map(|placed| placed.backend()));
     threads::both(
-        || load::deliver(&deliveries, &backends, &mut routes, options.progress.as_ref()),
+        || load::deliver(&cargo, &backends, &mut routes, options.progress.as_ref()),
         || first.as_mut().zip(options.warm_up).map_or(Ok(()), |(executor, prompt)| executor.warm_up(prompt)),
     )?;
     let plan = report(&model, routes);
@@ -126,7 +126,7 @@ pub(crate) fn load(
 
 struct Allocated {
     model: LoadedModel,
-    deliveries: Vec<load::Delivery>,
+    cargo: load::Cargo,
     first: Option<Executor>,
 }
 
@@ -136,7 +136,7 @@ fn allocate(
     routes: &mut Routes<'_>,
     options: &LoadOptions,
 ) -> Result<Allocated> {
-    let Homes { weights, deliveries, warning } = Homes::find(&placement, routes, options.pin)?;
+    let Homes { weights, cargo, warning } = Homes::find(&placement, routes, options.pin)?;
     let cpu = Arc::new(options.cpu());
     let host_compute = placement.devices.iter().zip(&weights).map(|(placed, weights)| {
         let is_pinned = |weight: Weight| weights[&weight.id].iter().all(|shard| shard.buffer.is_pinned());
@@ -150,7 +150,7 @@ fn allocate(
     let model = LoadedModel { network: network.clone(), placement, weights, imports, host_compute, cpu };
     let first = options.warm_up.map(|_| Executor::new(&model, model.placement.sizes.planned())).transpose()?;
     warning.into_iter().for_each(|warning| tracing::warn!("{warning}"));
-    Ok(Allocated { model, deliveries, first })
+    Ok(Allocated { model, cargo, first })
 }
 
 fn report(model: &LoadedModel, routes: Routes<'_>) -> Plan {

@@ -39,7 +39,7 @@ impl ModelFile {
     /// Like [`open`](Self::open), with other settings for the rotary position embeddings.
     pub fn open_with_rope(source: impl Into<Source>, rope: &RopeOptions) -> Result<Self> {
         let _span = tracing::info_span!("read header").entered();
-        Self::new(Index::read(source.into().open()?)?, rope)
+        Self::new(arch::read_index(source.into().open()?)?, rope)
     }
 
     pub(crate) fn new(index: Index, rope: &RopeOptions) -> Result<Self> {
@@ -115,8 +115,8 @@ impl ModelInfo {
             let piece = network.piece(sections);
             Vec::from_iter(piece.descriptions().flat_map(|description| match description.weights {
                 WeightUse::Matrix(weight) => vec![weight],
-                WeightUse::Experts { routes, experts, .. } => experts.resized(0, piece.picks(routes)).stacks().into(),
-                WeightUse::Vectors | WeightUse::Table => vec![],
+                WeightUse::Experts { routes, experts, .. } => experts.resized(0, piece.picks(routes)).stacks(),
+                WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable => vec![],
             }))
         };
         Self {

@@ -17,32 +17,21 @@ pub(super) struct Config {
 }
 
 impl Config {
+    /// For the layer that `settings` are at.
     pub fn read(settings: &Settings<'_>) -> Result<Self> {
         let size = |key, default| settings.size(key, default, MAX_SIZE);
         let width = size("embedding_length", None)?;
         let queries = size("attention.head_count", None)?;
-        let keys = key_heads(settings, queries)?;
+        let keys = size("attention.head_count_kv", Some(queries))?;
         let head_size = size("attention.key_length", Some(width / queries))?;
-        settings.only("attention.value_length", head_size)?;
+        let epsilon = settings.get("attention.layer_norm_epsilon")?;
         Ok(Self {
             layers: settings.size("block_count", None, MAX_LAYERS)?,
             width,
             hidden: size("feed_forward_length", settings.get("expert_feed_forward_length")?)?,
             heads: Heads::new(queries, keys, head_size),
-            epsilon: settings.positive("attention.layer_norm_rms_epsilon", None)? as f32,
+            epsilon: settings.positive("attention.layer_norm_rms_epsilon", epsilon)? as f32,
             context: size("context_length", Some(4096))?,
         })
-    }
-}
-
-/// A list may give zero for the layers that have no attention.
-fn key_heads(settings: &Settings<'_>, queries: usize) -> Result<usize> {
-    const KEY: &str = "attention.head_count_kv";
-    let mut listed: Vec<usize> = settings.get(KEY).ok().flatten().unwrap_or_default();
-    listed.retain(|&heads| heads > 0);
-    listed.dedup();
-    match listed[..] {
-        [heads @ ..=MAX_SIZE] => Ok(heads),
-        _ => settings.size(KEY, Some(queries), MAX_SIZE),
     }
 }

@@ -4,7 +4,7 @@ use super::{RopeOptions, config::Config, settings::Settings, tensors::Tensors};
 use crate::{
     Error, Result,
     format::Index,
-    graph::{Activation, Builder, Heads, Norm, Pairing, Value, Weight},
+    graph::{Activation, Builder, Function, Value},
     network::{DeclaredBlock, Network, SplitAxis},
 };
 
@@ -19,6 +19,10 @@ pub(super) struct Net<'a> {
     pub rope: &'a RopeOptions,
     /// The context that `rope` stretches the model to, or zero.
     pub stretched_context: usize,
+    /// Whether YaRN rounds the ends of its ramp, where the settings do not say.
+    pub truncates_yarn: bool,
+    /// What YaRN asks to have queries and keys multiplied by, beside the magnitude of the angles.
+    pub yarn_gain: f64,
     /// Whether to build for a context beyond `short_context`.
     pub long: bool,
     /// The context beyond which the model needs other angles, if there is one.
@@ -43,6 +47,8 @@ impl<'a> Net<'a> {
             gains_plus_one: false,
             rope,
             stretched_context: 0,
+            truncates_yarn: true,
+            yarn_gain: 1.0,
             long,
             short_context: None,
             prefix: String::new(),
@@ -52,16 +58,25 @@ impl<'a> Net<'a> {
         })
     }
 
-    pub fn begin_layer(&mut self, layer: usize) {
+    /// The sizes in `config` become that layer's.
+    pub fn begin_layer(&mut self, layer: usize) -> Result<()> {
         self.end_section();
         self.prefix = format!("blk.{layer}.");
+        self.settings.layer = layer;
+        self.config = Config { layers: self.config.layers, ..Config::read(&self.settings)? };
+        Ok(())
     }
 
     /// Adds `branch` to the residual stream `x`, which ends a block.
     pub fn residual(&mut self, x: Value, branch: Value) -> Value {
         let stream = self.graph.add(x, branch);
+        self.end_block(branch, stream)
+    }
+
+    /// Ends a block that has made the new `stream`, its last value, with its `branch`.
+    pub fn end_block(&mut self, branch: Value, stream: Value) -> Value {
         self.block.branch = Some(branch);
-        self.end_block();
+        self.close_block();
         stream
     }
 
@@ -71,17 +86,22 @@ impl<'a> Net<'a> {
         sum
     }
 
-    /// A product that takes a block's heads or columns back to the model's width.
-    pub fn project_back(&mut self, x: Value, name: &str, axis: SplitAxis) -> Result<Value> {
-        let weight = self.weight(name, self.config.width, self.graph.width(x))?;
-        let product = self.graph.matmul(x, weight);
-        let product = self.split_along(axis, product);
-        self.add_any_bias(product, name)
+    /// Builds something that every device computes whole.
+    pub fn unsplit(&mut self, build: impl FnOnce(&mut Self) -> Result<Value>) -> Result<Value> {
+        let sums = self.block.sums.len();
+        let value = build(self)?;
+        self.block.sums.truncate(sums);
+        Ok(value)
+    }
+
+    /// The whole name of a tensor of the current section.
+    pub fn named(&self, tensor: &str) -> String {
+        format!("{}{tensor}", self.prefix)
     }
 
     /// Whether the current section has this weight.
     pub fn has(&self, name: &str) -> bool {
-        self.tensors.has(&format!("{}{name}.weight", self.prefix))
+        self.tensors.has(&self.named(&format!("{name}.weight")))
     }
 
     /// Blocks that predict further tokens follow the layers. The next token does not need them.
@@ -103,61 +123,18 @@ impl<'a> Net<'a> {
         Ok(self.split_along(SplitAxis::Tokens, embedded))
     }
 
-    pub fn norm(&mut self, x: Value, name: &str) -> Result<Value> {
-        self.norm_runs(x, name, self.graph.width(x))
-    }
-
-    /// Norms each `run` of columns on its own, such as each head.
-    pub fn norm_runs(&mut self, x: Value, name: &str, run: usize) -> Result<Value> {
-        let gain = self.weight(name, 1, run)?;
-        Ok(self.graph.rms_norm(x, Norm { gain, epsilon: self.config.epsilon, plus_one: self.gains_plus_one }))
-    }
-
-    /// Products of `x` with each named matrix, and its bias if it has one.
-    pub fn linear<const N: usize>(&mut self, x: Value, parts: [(&str, usize); N]) -> Result<[Value; N]> {
-        let mut values = [x; N];
-        for (value, (name, rows)) in values.iter_mut().zip(parts) {
-            let weight = self.weight(name, rows, self.graph.width(x))?;
-            *value = self.graph.matmul(x, weight);
-        }
-        for (value, (name, _)) in values.iter_mut().zip(parts) {
-            *value = self.add_any_bias(*value, name)?;
-        }
-        Ok(values)
-    }
-
-    /// Products of `x` with each of the matrices that one tensor holds.
-    pub fn fused_linear<const N: usize>(&mut self, x: Value, name: &str, rows: [usize; N]) -> Result<[Value; N]> {
-        let weights = self.tensors.fused(&format!("{}{name}.weight", self.prefix), rows, self.graph.width(x))?;
-        let products = weights.map(|weight| self.graph.matmul(x, weight));
-        let biases = format!("{}{name}.bias", self.prefix);
-        if !self.tensors.has(&biases) {
-            return Ok(products);
-        }
-        let biases = self.tensors.fused_vectors(&biases, rows)?;
-        Ok(std::array::from_fn(|index| self.graph.bias(products[index], biases[index])))
-    }
-
-    pub fn queries_keys_values(&mut self, x: Value) -> Result<[Value; 3]> {
-        let Heads { queries, keys, size, .. } = self.config.heads;
-        if self.has("attn_qkv") {
-            return self.fused_linear(x, "attn_qkv", [queries * size, keys * size, keys * size]);
-        }
-        self.linear(x, [("attn_q", queries * size), ("attn_k", keys * size), ("attn_v", keys * size)])
-    }
-
-    /// RoPE, attention and its output matrix. `pairing` is the one in GGUF files; Hugging Face
-    /// checkpoints always pair halves.
-    pub fn attend(&mut self, [q, k, v]: [Value; 3], angles: Value, pairing: Pairing, heads: Heads) -> Result<Value> {
-        let pairing = if self.unconverted { Pairing::Halves } else { pairing };
-        let [q, k] = [q, k].map(|x| self.graph.rope(x, angles, heads.size, pairing));
-        let attended = self.graph.attention(q, k, v, heads);
-        self.project_back(attended, "attn_output", SplitAxis::Heads)
-    }
-
-    /// The sliding window, if it is shorter than the context.
-    pub fn window(&self) -> Result<Option<usize>> {
-        Ok(self.settings.get("attention.sliding_window")?.filter(|window| (1..self.config.context).contains(window)))
+    /// Each column of `x` as it was so many tokens ago as `delay` says of it, which is less than `taps`.
+    pub fn delayed(
+        &mut self,
+        x: Value,
+        taps: usize,
+        delay: impl Fn(usize) -> usize + Send + Sync + 'static,
+    ) -> Result<Value> {
+        let length = taps * self.graph.width(x);
+        let pick =
+            move |_: &[Vec<f32>]| (0..length).map(|at| f32::from(taps - 1 - at % taps == delay(at / taps))).collect();
+        let taps = self.tensors.computed("a delay", [1, length], &[], pick)?;
+        Ok(self.graph.convolve(x, taps))
     }
 
     pub fn feed_forward(&mut self, x: Value, activation: Activation) -> Result<Value> {
@@ -171,24 +148,34 @@ impl<'a> Net<'a> {
         self.project_back(gated, "ffn_down", SplitAxis::Columns)
     }
 
-    /// The last norm and the output matrix, which is the embedding table in a model without its own.
+    /// The last norm and the output matrix.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
-        self.logits_through(x, "output_norm")
+        self.begin_head();
+        let x = self.norm(x, "output_norm")?;
+        self.output(x)
     }
 
-    /// The same, for a last norm of another name.
-    pub fn logits_through(&mut self, x: Value, norm: &str) -> Result<Value> {
+    pub fn begin_head(&mut self) {
         self.end_section();
         self.prefix.clear();
+    }
+
+    /// The output matrix, which is the embedding table in a model without its own.
+    pub fn output(&mut self, x: Value) -> Result<Value> {
         let untied = self.tensors.has("output.weight") || self.settings.get("tied_output")? == Some(false);
-        let x = self.norm(x, norm)?;
         Ok(self.linear(x, [(if untied { "output" } else { "token_embd" }, self.vocabulary())])?[0])
+    }
+
+    /// Caps the logits, if the settings say so.
+    pub fn soft_cap(&mut self, logits: Value) -> Result<Value> {
+        let cap = self.settings.nonzero("final_logit_softcapping")?;
+        Ok(cap.map_or(logits, |cap| self.graph.map(logits, Function::SoftCap(cap as f32))))
     }
 
     pub fn finish(mut self) -> Result<Network> {
         let Settings { architecture, metadata, .. } = self.settings;
         self.settings.refuse_unread()?;
-        self.tensors.refuse_unused(architecture)?;
+        self.tensors.report_unused(architecture)?;
         self.end_section();
         let trained_context = self.config.context.max(self.stretched_context);
         let build = |graph| Network::new(architecture, graph, self.sections, self.tensors.origins, trained_context);
@@ -201,7 +188,7 @@ impl<'a> Net<'a> {
             .only("hidden_activation", if activation == Activation::Gelu { "gelu_pytorch_tanh" } else { "silu" })
     }
 
-    fn end_block(&mut self) {
+    fn close_block(&mut self) {
         let end = self.graph.node_count();
         let next = DeclaredBlock { nodes: end..end, ..DeclaredBlock::default() };
         let mut ended = std::mem::replace(&mut self.block, next);
@@ -213,24 +200,11 @@ impl<'a> Net<'a> {
     }
 
     fn end_section(&mut self) {
-        self.end_block();
+        self.close_block();
         self.sections.push(std::mem::take(&mut self.blocks));
     }
 
-    fn add_any_bias(&mut self, x: Value, name: &str) -> Result<Value> {
-        let bias = format!("{}{name}.bias", self.prefix);
-        if !self.tensors.has(&bias) {
-            return Ok(x);
-        }
-        let bias = self.tensors.matrix(&bias, 1, self.graph.width(x))?;
-        Ok(self.graph.bias(x, bias))
-    }
-
-    fn vocabulary(&self) -> usize {
+    pub fn vocabulary(&self) -> usize {
         self.tensors.shape("token_embd.weight").and_then(|shape| shape.get(1)).copied().unwrap_or(1)
-    }
-
-    fn weight(&mut self, name: &str, rows: usize, columns: usize) -> Result<Weight> {
-        self.tensors.matrix(&format!("{}{name}.weight", self.prefix), rows, columns)
     }
 }

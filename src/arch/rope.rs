@@ -12,14 +12,15 @@ impl Net<'_> {
     /// The angles that the settings describe. `base` is the architecture's default.
     pub fn angles(&mut self, base: f64) -> Result<Value> {
         let base = self.rope.base.map_or_else(|| self.settings.positive("rope.freq_base", Some(base)), Ok)?;
-        let mut frequencies = self.frequencies(base)?;
+        let kind = self.settings.get("rope.scaling.type")?.unwrap_or("linear");
+        let mut frequencies = self.frequencies(base, kind == "proportional")?;
         let mut magnitude = self.settings.nonzero("rope.scaling.attn_factor")?.unwrap_or(1.0);
         let mut divisors = DIVISORS[0];
         // Older writers use another key, and name no type.
         let factor = self.settings.nonzero("rope.scaling.factor")?.or(self.settings.nonzero("rope.scale_linear")?);
-        let listed = self.settings.get::<Vec<f64>>("rope.scaling.long_factors")?.is_some();
+        let listed = kind == "longrope" && self.unconverted;
         // Divisors belong to the model, and only a linear or YaRN scaling can be replaced.
-        let own = match self.settings.get("rope.scaling.type")?.unwrap_or("linear") {
+        let own = match kind {
             _ if listed || self.tensors.has(DIVISORS[2]) => {
                 magnitude *= self.long_rope(&mut frequencies, factor)?;
                 DIVISORS[1..].iter().for_each(|name| self.tensors.pass_over(name));
@@ -29,11 +30,16 @@ impl Net<'_> {
             // Dynamic scaling sets in only beyond the context that the model was trained for.
             "none" | "default" | "dynamic" => None,
             "llama3" => self.llama3(&mut frequencies, factor.unwrap_or(1.0)).map(|()| None)?,
-            "linear" => Some(RopeScaling::Linear),
+            "linear" if self.unconverted && factor.is_none() => {
+                return Err(self.settings.invalid("rope.scaling.factor", "is missing"));
+            }
+            "linear" | "proportional" => Some(RopeScaling::Linear),
             "yarn" => Some(RopeScaling::Yarn),
             other => return Err(self.settings.unsupported("rope.scaling.type", other)),
         };
         let scaling = self.rope.scaling.or(own).unwrap_or(RopeScaling::Linear);
+        let implied = self.config.context as f64 / self.original_context()? as f64;
+        let factor = factor.or((kind == "yarn" && self.unconverted).then_some(implied));
         let factor = self.rope.factor.or(own.and(factor)).unwrap_or(1.0);
         match scaling {
             RopeScaling::None => {}
@@ -52,20 +58,32 @@ impl Net<'_> {
         Ok(self.graph.angles(&singles(frequencies), divisors, magnitude as f32))
     }
 
-    /// Angles without any scaling.
-    pub fn plain_angles(&mut self, base: f64) -> Result<Value> {
-        Ok(self.graph.angles(&singles(self.frequencies(base)?), None, 1.0))
+    /// Those of the layers with a window, which are never scaled. `base` is the architecture's default.
+    pub fn local_angles(&mut self, base: f64) -> Result<Value> {
+        self.settings.only("rope.scaling.type_swa", "default")?;
+        let base = self.settings.positive("rope.freq_base_swa", Some(base))?;
+        let size = self.config.heads.size;
+        let rotated = self.settings.size("rope.dimension_count_swa", Some(size), size)?;
+        Ok(self.graph.angles(&singles(powers(base, rotated)), None, 1.0))
     }
 
-    /// Radians a position, for each rotated pair of a head.
-    fn frequencies(&self, base: f64) -> Result<Vec<f64>> {
+    /// For layers without RoPE. A turn by nothing costs nothing, and keeps them on the fused kernels.
+    pub fn no_angles(&mut self) -> Value {
+        self.graph.angles(&[0.0; 4], None, 1.0)
+    }
+
+    /// Radians a position, for each rotated pair of a head. If they are `proportional`, the pairs are those of the
+    /// whole head, and only the first turn.
+    fn frequencies(&self, base: f64, proportional: bool) -> Result<Vec<f64>> {
         let size = self.config.heads.size;
         let share = self.settings.positive("rope.dimension_share", Some(1.0))?;
         let rotated = self.settings.size("rope.dimension_count", Some((size as f64 * share) as usize), size)?;
-        Ok((0..rotated / 2).map(|pair| base.powf(-2.0 * pair as f64 / rotated as f64)).collect())
+        let mut frequencies = powers(base, if proportional { size } else { rotated });
+        frequencies[rotated / 2..].fill(0.0);
+        Ok(frequencies)
     }
 
-    fn original_context(&self) -> Result<usize> {
+    pub fn original_context(&self) -> Result<usize> {
         self.settings.size("rope.scaling.original_context_length", Some(self.config.context), MAX_SIZE)
     }
 
@@ -86,7 +104,7 @@ impl Net<'_> {
     }
 
     /// The same idea, with a ramp over the pairs' numbers. Returns the magnitude.
-    fn yarn(&self, frequencies: &mut [f64], base: f64, factor: f64) -> Result<f64> {
+    fn yarn(&mut self, frequencies: &mut [f64], base: f64, factor: f64) -> Result<f64> {
         let context = self.yarn_context()? as f64;
         let pairs = frequencies.len() as f64;
         let pair_turning = |chosen: Option<f64>, key, default| {
@@ -95,7 +113,7 @@ impl Net<'_> {
         };
         let mut low = pair_turning(self.rope.beta_fast, "rope.scaling.yarn_beta_fast", 32.0)?;
         let mut high = pair_turning(self.rope.beta_slow, "rope.scaling.yarn_beta_slow", 1.0)?;
-        if self.settings.get("rope.scaling.yarn_truncate")?.unwrap_or(true) {
+        if self.settings.get("rope.scaling.yarn_truncate")?.unwrap_or(self.truncates_yarn) {
             (low, high) = (low.floor(), high.ceil());
         }
         let low = low.max(0.0);
@@ -104,7 +122,23 @@ impl Net<'_> {
             let stretched = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
             *frequency *= 1.0 - stretched + stretched / factor;
         }
-        Ok(1.0 + 0.1 * factor.max(1.0).ln())
+        self.yarn_magnitude(factor)
+    }
+
+    /// DeepSeek's settings move some of it into `yarn_gain`.
+    fn yarn_magnitude(&mut self, factor: f64) -> Result<f64> {
+        let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let Some(stated) = self.settings.nonzero("rope.scaling.yarn_log_multiplier")? else { return Ok(gain(1.0)) };
+        // DeepSeek's GGUFs have the tenth in that number, and leave out the other, which is equal in all its models.
+        let is_deepseek_gguf = !self.unconverted && self.settings.architecture == "deepseek2";
+        let of_all = if is_deepseek_gguf { 10.0 * stated } else { stated };
+        self.yarn_gain = gain(of_all);
+        Ok(match self.settings.nonzero("rope.scaling.yarn_mscale")? {
+            Some(of_rotated) => gain(of_rotated) / gain(of_all),
+            None if self.unconverted => gain(1.0),
+            None if is_deepseek_gguf => 1.0,
+            None => gain(1.0) / gain(of_all),
+        })
     }
 
     /// A learnt divisor for each pair. Returns the magnitude, which a GGUF states instead.
@@ -114,7 +148,7 @@ impl Net<'_> {
             return Ok(1.0);
         }
         let key = if self.long { "rope.scaling.long_factors" } else { "rope.scaling.short_factors" };
-        let divisors = self.settings.get::<Vec<f64>>(key)?.filter(|it| it.len() == frequencies.len());
+        let divisors = self.settings.list::<f64>(key)?.filter(|it| it.len() == frequencies.len());
         let divisors = divisors.ok_or_else(|| self.settings.invalid(key, "needs a number for each rotated pair"))?;
         frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
         let factor = factor.unwrap_or(self.config.context as f64 / original).max(1.0);
@@ -124,4 +158,8 @@ impl Net<'_> {
 
 fn singles(numbers: Vec<f64>) -> Vec<f32> {
     numbers.into_iter().map(|number| number as f32).collect()
+}
+
+fn powers(base: f64, rotated: usize) -> Vec<f64> {
+    (0..rotated / 2).map(|pair| base.powf(-2.0 * pair as f64 / rotated as f64)).collect()
 }

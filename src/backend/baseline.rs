@@ -22,7 +22,21 @@ pub(super) fn has_op(op: &Op) -> bool {
         | Op::Add { .. }
         | Op::TopK { .. }
         | Op::Route { .. } => true,
-        Op::Multiply { .. } | Op::Convolve { .. } | Op::RouteSigmoid { .. } => false,
+        Op::Multiply { .. }
+        | Op::Convolve { .. }
+        | Op::RouteSigmoid { .. }
+        | Op::RouteGroups { .. }
+        | Op::AdjustedMixture { .. }
+        | Op::Gain { .. }
+        | Op::Map { .. }
+        | Op::Broadcast { .. }
+        | Op::Reduce { .. }
+        | Op::Join { .. }
+        | Op::MatMulHeads { .. }
+        | Op::Attend(_)
+        | Op::SelectBlocks(_)
+        | Op::Recur(_)
+        | Op::EmbedNgrams { .. } => false,
         Op::Rope { pairing, .. } => has_pairing(pairing),
         Op::Gated { activation, .. } => has_activation(activation),
         Op::Mixture { experts, .. } => has_activation(experts.activation),
@@ -46,6 +60,7 @@ fn has_pairing(pairing: Pairing) -> bool {
 fn has_activation(activation: Activation) -> bool {
     match activation {
         Activation::Silu | Activation::Gelu => true,
+        Activation::Sigmoid | Activation::Relu | Activation::ClampedSilu => false,
     }
 }
 

@@ -122,7 +122,7 @@ pub struct Bindings {
     pub weights: BTreeMap<usize, Vec<Shard>>,
     /// By number.
     pub caches: BTreeMap<usize, Cache>,
-    /// What each [`Op::Convolve`] remembers, by number.
+    /// What each [`Op::Convolve`] and [`Op::Recur`] remembers, by number.
     pub states: BTreeMap<usize, Buffer>,
     /// The format of all caches.
     pub cache_type: CacheType,

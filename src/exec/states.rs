@@ -28,7 +28,9 @@ impl States {
     pub fn new(backend: &dyn Backend, graph: &Graph, layout: StateLayout, binding: usize) -> Result<Self> {
         let units_a_shard = |state: State| match (state, layout.shape(state)) {
             (State::Recurrent { .. }, shape) => shape.units,
-            (State::Paged { .. } | State::Ring { .. }, shape) => (binding / shape.unit_bytes()).clamp(1, shape.units),
+            (State::Paged { .. } | State::Keys { .. } | State::Ring { .. }, shape) => {
+                (binding / shape.unit_bytes()).clamp(1, shape.units)
+            }
         };
         let shard_bytes = |state: State| {
             let shape = layout.shape(state);
@@ -101,6 +103,7 @@ impl States {
     }
 }
 
-fn cache(keys_and_values: &[Buffer]) -> Cache {
-    Cache::new(keys_and_values[0].clone(), keys_and_values[1].clone())
+/// A cache of keys alone names their buffer twice.
+fn cache(buffers: &[Buffer]) -> Cache {
+    Cache::new(buffers[0].clone(), buffers[buffers.len() - 1].clone())
 }

@@ -112,8 +112,7 @@ impl TensorSplit {
         };
         let devices: Vec<Member> = (0..devices.len()).map(member).collect::<Result<_>>()?;
         // The tail is the last all-reduce's block, which must treat each row on its own.
-        let is_by_row =
-            |member: &Member| member.stages.iter().rev().take(2).flatten().all(|it| !it.graph.is_positional());
+        let is_by_row = |member: &Member| member.stages.iter().rev().take(2).flatten().all(|it| it.graph.is_by_row());
         let has_tail = all_reduces.len() > 1 && devices.iter().all(is_by_row);
         Ok(Self { devices, all_reduces, exchange, crew, batch: layout.sizes.batch, has_tail, submitted: None })
     }

@@ -58,7 +58,8 @@ impl<R: Read> Reader<'_, R> {
     fn header(&mut self, part: usize) -> Result<(Metadata, Vec<Listed>)> {
         self.signature()?;
         let tensor_count = self.count("tensors", MAX_TENSORS)?;
-        let mut metadata = Metadata { file: self.part.name.clone(), values: BTreeMap::new() };
+        let mut metadata =
+            Metadata { file: self.part.name.clone(), values: BTreeMap::new(), spellings: BTreeMap::new() };
         for _ in 0..self.count("settings", MAX_KEYS)? {
             let (key, kind) = (self.text()?, self.u32()?);
             if metadata.values.contains_key(&key) {

@@ -19,6 +19,8 @@ pub(crate) struct Metadata {
     /// What errors call the file.
     pub file: String,
     pub values: BTreeMap<String, Value>,
+    /// The keys that the file has for them, where those differ.
+    pub spellings: BTreeMap<String, String>,
 }
 
 pub(crate) trait FromValue<'a>: Sized {
@@ -28,12 +30,16 @@ pub(crate) trait FromValue<'a>: Sized {
 
 impl Metadata {
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
-        let mistyped = || self.invalid(format!("the setting {key} should be {}", T::kind()));
+        let mistyped = || self.invalid(format!("the setting {} should be {}", self.spelling(key), T::kind()));
         self.values.get(key).map(|value| T::from_value(value).ok_or_else(mistyped)).transpose()
     }
 
     pub fn required<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| self.invalid(format!("the setting {key} is missing")))
+        self.get(key)?.ok_or_else(|| self.invalid(format!("the setting {} is missing", self.spelling(key))))
+    }
+
+    pub fn spelling(&self, key: &str) -> String {
+        self.spellings.get(key).map_or(key, String::as_str).to_owned()
     }
 
     pub fn invalid(&self, problem: impl std::fmt::Display) -> Error {

@@ -11,6 +11,7 @@ pub(crate) mod safetensors;
 
 use std::collections::BTreeMap;
 
+pub(crate) use huggingface::{Names, Naming};
 pub(crate) use listing::Listed;
 pub(crate) use metadata::{FromValue, Metadata, Value};
 
@@ -35,19 +36,23 @@ pub(crate) struct Index {
     pub metadata: Metadata,
     /// By GGUF name.
     pub tensors: BTreeMap<String, Tensor>,
+    /// Those of a folder whose types are none of a weight's.
+    pub others: BTreeMap<String, Listed>,
     pub parts: Vec<Part>,
     /// Set for safetensors, whose tokenizer lies beside the weights.
     pub folder: Option<Folder>,
+    naming: Option<&'static Naming>,
 }
 
 impl Index {
-    pub fn read(source: Opened) -> Result<Self> {
+    /// A folder must be stored as one of the `namings` has it.
+    pub fn read(source: Opened, namings: &[&'static Naming]) -> Result<Self> {
         match source {
             Opened::Gguf(parts) => {
                 let (metadata, listed) = gguf::list(&parts)?;
                 Self::of_gguf(parts, metadata, listed)
             }
-            Opened::Safetensors(folder) => huggingface::read(folder)?.checked(),
+            Opened::Safetensors(folder) => huggingface::read(folder, namings)?.checked(),
         }
     }
 
@@ -58,7 +63,20 @@ impl Index {
             let file = &parts[tensor.part].name;
             insert_once(&mut tensors, tensor.name.clone(), tensor.into_supported(file)?, file)?;
         }
-        Self { metadata, tensors, parts, folder: None }.checked()
+        Self { metadata, tensors, others: BTreeMap::new(), parts, folder: None, naming: None }.checked()
+    }
+
+    /// By GGUF name.
+    pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.tensors.get(name).ok_or_else(|| match self.others.get(name) {
+            Some(other) => unsupported_type(&self.parts[other.part].name, &other.name, &other.element.name),
+            None => self.metadata.invalid(format!("tensor {:?} is missing", self.spelling(name))),
+        })
+    }
+
+    /// What the model's own files would call a tensor.
+    pub fn spelling(&self, name: &str) -> String {
+        self.naming.map_or_else(|| name.to_owned(), |naming| huggingface::spelling(name, naming))
     }
 
     /// Checks that every tensor's size can be computed, that its file holds all of it, and that it
@@ -76,6 +94,11 @@ impl Index {
             }
             ends[*part] = ends[*part].max(offset + dtype.bytes(count));
             extents.push((*part, *offset, offset + dtype.bytes(count), name));
+        }
+        for Listed { element, shape, part, offset, .. } in self.others.values() {
+            // Their header has been checked for sizes that overflow.
+            let bytes = element.block.map_or(0, |(count, bytes)| shape.iter().product::<usize>() * bytes / count);
+            ends[*part] = ends[*part].max(offset.saturating_add(bytes));
         }
         extents.sort();
         for (&(part, _, end, name), &(next_part, start, _, next)) in extents.iter().zip(extents.iter().skip(1)) {

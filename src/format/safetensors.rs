@@ -2,18 +2,13 @@
 
 use safetensors::{Dtype, tensor::Metadata};
 
-use super::{Listed, Tensor, damaged, listing::Element};
+use super::{Listed, damaged, listing::Element};
 use crate::{DType, Error, Result, source::Part, source::impostor};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 
 /// The tensors of `part`, the `index`th file of its model.
-pub(super) fn read(part: &Part, index: usize) -> Result<Vec<Tensor>> {
-    list(part, index)?.into_iter().map(|tensor| tensor.into_supported(&part.name)).collect()
-}
-
-/// The same, of any types.
 pub(crate) fn list(part: &Part, index: usize) -> Result<Vec<Listed>> {
     if let Some(problem) = impostor::identify(&[]).filter(|_| part.len == Some(0)) {
         return Err(Error::invalid_model(&part.name, problem));

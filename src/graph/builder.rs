@@ -1,13 +1,10 @@
 //! Builds a graph, checking each shape on the way.
 
 use super::{
-    Activation, Experts, Graph, Heads, MAX_EXPERTS, MAX_TAPS, MAX_TOP_K, Node, Norm, Op, Pairing, Value, Weight,
+    Activation, Attend, AttentionForm, Experts, Function, Graph, Heads, NgramHash, Node, Norm, Op, Pairing, Recurrence,
+    SelectBlocks, Value, Weight, check::Candidate,
 };
 use crate::{DType, Error, Result, error::require};
-
-/// Far above any real model, and small enough that an index is exact in an `f32`.
-const MAX_WIDTH: usize = 1 << 24;
-const MAX_HEAD_SIZE: usize = 512;
 
 /// Builds a [`Graph`]. The first wrong shape is reported by [`finish`](Self::finish), so that a
 /// model reads as a list of formulas.
@@ -77,8 +74,8 @@ impl Builder {
 
     /// See [`Op::Attention`]. Each call takes the next cache, counting up from zero.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
-        self.states += 1;
-        self.push(Op::Attention { q, k, v, heads, cache: self.states - 1 }, self.width(q))
+        let cache = self.next_state();
+        self.push(Op::Attention { q, k, v, heads, cache }, self.width(q))
     }
 
     /// See [`Op::Gated`].
@@ -101,9 +98,13 @@ impl Builder {
         self.push(Op::Route { x, count, normalise }, count.saturating_mul(2))
     }
 
-    /// See [`Op::Mixture`].
+    /// See [`Op::Mixture`], or [`Op::AdjustedMixture`] if the experts have adjustments.
     pub fn mixture(&mut self, x: Value, routes: Value, experts: Experts) -> Value {
-        self.push(Op::Mixture { x, routes, experts }, experts.down.rows / experts.count.max(1))
+        let op = match experts.tables().next() {
+            Some(_) => Op::AdjustedMixture { x, routes, experts },
+            None => Op::Mixture { x, routes, experts },
+        };
+        self.push(op, experts.down.rows / experts.count.max(1))
     }
 
     /// See [`Op::Multiply`].
@@ -113,8 +114,8 @@ impl Builder {
 
     /// See [`Op::Convolve`]. Each call takes the next number, from the same count as caches do.
     pub fn convolve(&mut self, x: Value, taps: Weight) -> Value {
-        self.states += 1;
-        self.push(Op::Convolve { x, taps, state: self.states - 1 }, self.width(x))
+        let state = self.next_state();
+        self.push(Op::Convolve { x, taps, state }, self.width(x))
     }
 
     /// See [`Op::RouteSigmoid`].
@@ -143,107 +144,98 @@ impl Builder {
 
     fn push(&mut self, op: Op, width: usize) -> Value {
         if self.mistake.is_none() {
-            self.mistake = self.check(&op, width).err();
+            self.mistake = Candidate { nodes: &self.nodes, op: &op, width }.check().err();
         }
         self.nodes.push(Node { op, width, block: self.block });
         Value(self.nodes.len() - 1)
     }
 
-    fn check(&self, op: &Op, width: usize) -> Result<()> {
-        require!(op.inputs().iter().all(|value| value.0 < self.nodes.len()), "{op:?} reads a value of another graph");
-        require!((1..=MAX_WIDTH).contains(&width), "a width must be from 1 to {MAX_WIDTH}, not {width}");
-        let fits = |value, expected| {
-            let found = self.width(value);
-            require!(found == expected, "{op:?} needs an input of width {expected}, not {found}");
-            Ok(())
-        };
-        match *op {
-            Op::Input { .. } | Op::Angles { divisors: None, .. } => {}
-            Op::Embed { table, .. } => check_matrix(table)?,
-            Op::RmsNorm { norm: Norm { gain, .. }, .. } => {
-                check_vector(gain)?;
-                check_matrix(gain)?;
-                require!(width.is_multiple_of(gain.columns), "a gain of {} cannot norm {width} columns", gain.columns);
-            }
-            Op::MatMul { x, weight } => check_matrix(weight).and(fits(x, weight.columns))?,
-            Op::Bias { x, bias } => check_vector(bias).and(fits(x, bias.columns))?,
-            Op::Scale { factor, .. } => require!(factor.is_normal(), "{factor} cannot be a scale"),
-            Op::Angles { divisors: Some(divisors), .. } => {
-                check_vector(divisors)?;
-                require!(2 * divisors.columns == width, "each rotary frequency needs one divisor");
-            }
-            Op::Rope { angles, head_size, .. } => {
-                let rotated = self.width(angles);
-                require!(
-                    head_size % 2 == 0
-                        && rotated.is_multiple_of(2)
-                        && rotated <= head_size
-                        && width.is_multiple_of(head_size),
-                    "cannot rotate {rotated} dimensions in heads of {head_size}, in a width of {width}"
-                );
-            }
-            Op::Attention { q, k, v, heads, .. } => {
-                let Heads { queries, keys, size, .. } = heads;
-                require!(
-                    size % 8 == 0 && size <= MAX_HEAD_SIZE,
-                    "a head size must be a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
-                );
-                require!(heads.window.is_none_or(|it| (1..=MAX_WIDTH).contains(&it)), "{heads:?} has no usable window");
-                require!(queries.is_multiple_of(keys), "{queries} query heads cannot share {keys} key heads");
-                fits(q, queries.saturating_mul(size))?;
-                fits(k, heads.cache_width()).and(fits(v, heads.cache_width()))?;
-            }
-            Op::Gated { up: other, .. } | Op::Add { b: other, .. } | Op::Multiply { b: other, .. } => {
-                fits(other, width)?
-            }
-            Op::TopK { x, count } | Op::Route { x, count, .. } => check_selection(count, self.width(x))?,
-            Op::RouteSigmoid { x, bias, count, .. } => {
-                check_selection(count, self.width(x))?;
-                check_vector(bias).and(fits(x, bias.columns))?;
-            }
-            Op::Convolve { taps, .. } => {
-                check_vector(taps)?;
-                require!(
-                    taps.columns.is_multiple_of(width) && (2..=MAX_TAPS).contains(&(taps.columns / width)),
-                    "a convolution needs 2 to {MAX_TAPS} taps for each of {width} columns, not {} in all",
-                    taps.columns
-                );
-            }
-            Op::Mixture { x, routes, experts } => {
-                let Experts { gate, up, down, count, first, total, .. } = experts;
-                experts.stacks().into_iter().try_for_each(check_matrix)?;
-                require!(
-                    (1..=total).contains(&count) && total <= MAX_EXPERTS && first < total,
-                    "a layer can have from 1 to {MAX_EXPERTS} experts, not {count} of {total}"
-                );
-                require!(
-                    [gate.rows, up.rows, down.rows] == [down.columns, down.columns, width].map(|rows| count * rows),
-                    "the stacks of {experts:?} do not fit each other"
-                );
-                fits(x, gate.columns).and(fits(x, up.columns))?;
-                fits(routes, self.width(routes).next_multiple_of(2).min(2 * MAX_TOP_K))?;
-            }
-        }
-        Ok(())
+    fn next_state(&mut self) -> usize {
+        self.states += 1;
+        self.states - 1
     }
 }
 
-fn check_selection(count: usize, width: usize) -> Result<()> {
-    let most = MAX_TOP_K.min(width);
-    require!(count <= most, "top-k can select at most {most} here, not {count}");
-    Ok(())
-}
+/// The operations that only the crate's own architectures build.
+impl Builder {
+    /// Takes the next cache. `v` is `None` under [`AttentionForm::latent`].
+    pub(crate) fn attend(&mut self, [q, k]: [Value; 2], v: Option<Value>, heads: Heads, form: AttentionForm) -> Value {
+        match v {
+            // A backend that knows only the plain operation can run this.
+            Some(v) if form == AttentionForm::default() => self.attention(q, k, v, heads),
+            _ => {
+                let cache = self.next_state();
+                self.push_attention(Attend { q, k: Some(k), v, blocks: None, heads, form, cache })
+            }
+        }
+    }
 
-fn check_matrix(Weight { dtype, rows, columns, .. }: Weight) -> Result<()> {
-    let multiple = dtype.block_weights().max(4);
-    require!(
-        (1..=MAX_WIDTH).contains(&rows) && (1..=MAX_WIDTH).contains(&columns) && columns % multiple == 0,
-        "a {dtype} weight cannot have {rows} rows of {columns}: a row must be a multiple of {multiple}"
-    );
-    Ok(())
-}
+    /// `blocks` is from [`select_blocks`](Self::select_blocks).
+    pub(crate) fn attend_to_blocks(&mut self, [q, k, v]: [Value; 3], heads: Heads, blocks: Value) -> Value {
+        let block_rows = if let Op::SelectBlocks(select) = self.nodes[blocks.0].op { select.block_rows } else { 0 };
+        let form = AttentionForm { block_rows, ..AttentionForm::default() };
+        let cache = self.next_state();
+        self.push_attention(Attend { q, k: Some(k), v: Some(v), blocks: Some(blocks), heads, form, cache })
+    }
 
-fn check_vector(Weight { dtype, rows, .. }: Weight) -> Result<()> {
-    require!(rows == 1 && dtype.is_float(), "a vector must be one row of F32, F16 or BF16, not {rows} of {dtype}");
-    Ok(())
+    /// Attends over the cache of the `earlier` attention.
+    pub(crate) fn attend_again(&mut self, q: Value, heads: Heads, earlier: Value) -> Value {
+        let cache = self.nodes[earlier.0].op.cache().map_or(usize::MAX, |(number, _)| number);
+        self.push_attention(Attend { q, k: None, v: None, blocks: None, heads, form: AttentionForm::default(), cache })
+    }
+
+    pub(crate) fn select_blocks(&mut self, [q, k]: [Value; 2], heads: Heads, block_rows: usize, count: usize) -> Value {
+        let cache = self.next_state();
+        self.push(Op::SelectBlocks(SelectBlocks { q, k, heads, block_rows, count, cache }), count)
+    }
+
+    /// Gives `recurrence` the next state.
+    pub(crate) fn recur(&mut self, recurrence: Recurrence) -> Value {
+        let state = self.next_state();
+        self.push(Op::Recur(Recurrence { state, ..recurrence }), self.width(recurrence.v))
+    }
+
+    pub(crate) fn route_groups(
+        &mut self,
+        x: Value,
+        bias: Option<Weight>,
+        count: usize,
+        normalise: bool,
+        [kept_groups, groups]: [usize; 2],
+    ) -> Value {
+        self.push(Op::RouteGroups { x, bias, count, normalise, groups, kept_groups }, count.saturating_mul(2))
+    }
+
+    pub(crate) fn gain(&mut self, x: Value, gain: Weight) -> Value {
+        self.push(Op::Gain { x, gain }, self.width(x))
+    }
+
+    pub(crate) fn map(&mut self, x: Value, function: Function) -> Value {
+        self.push(Op::Map { x, function }, self.width(x))
+    }
+
+    pub(crate) fn broadcast(&mut self, x: Value, each: usize, times: usize) -> Value {
+        self.push(Op::Broadcast { x, each, times }, self.width(x).saturating_mul(each).saturating_mul(times))
+    }
+
+    pub(crate) fn reduce(&mut self, x: Value, each: usize, times: usize) -> Value {
+        self.push(Op::Reduce { x, each, times }, self.width(x) / each.saturating_mul(times).max(1))
+    }
+
+    pub(crate) fn join(&mut self, a: Value, b: Value, heads: usize) -> Value {
+        self.push(Op::Join { a, b, heads }, self.width(a).saturating_add(self.width(b)))
+    }
+
+    pub(crate) fn matmul_heads(&mut self, x: Value, weight: Weight, heads: usize) -> Value {
+        self.push(Op::MatMulHeads { x, weight, heads }, weight.rows)
+    }
+
+    pub(crate) fn embed_ngrams(&mut self, tokens: Value, table: Weight, hash: NgramHash) -> Value {
+        let width = hash.heads.len().saturating_mul(table.columns);
+        self.push(Op::EmbedNgrams { tokens, table, hash: hash.into() }, width)
+    }
+
+    fn push_attention(&mut self, attend: Attend) -> Value {
+        self.push(Op::Attend(attend), attend.heads.queries.saturating_mul(attend.value_size()))
+    }
 }

@@ -2,7 +2,9 @@
 //!
 //! Nothing outside `graph/` and `backend/` matches on [`Op`], so a new one is described here, and nowhere guessed.
 
-use super::{Experts, Graph, Heads, Op, Value, Weight};
+use std::collections::BTreeMap;
+
+use super::{Experts, Graph, Op, Value, Weight};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Description {
@@ -21,6 +23,8 @@ pub(crate) enum WeightUse {
     Vectors,
     /// Each token reads one row.
     Table,
+    /// Each token reads a few rows of a table that is too large to load. The CPU takes them from the file.
+    FileTable,
     /// Each token reads all of it.
     Matrix(Weight),
     /// Each token reads the experts that its row of `routes` names.
@@ -47,15 +51,10 @@ pub(crate) enum State {
     Paged { width: usize },
     /// The same for the last positions only.
     Ring { width: usize, window: usize },
+    /// Keys alone, for every position.
+    Keys { width: usize },
     /// So many numbers, which every step overwrites.
     Recurrent { floats: usize },
-}
-
-impl State {
-    fn of_attention(heads: Heads) -> Self {
-        let width = heads.cache_width();
-        heads.window.map_or(Self::Paged { width }, |window| Self::Ring { width, window })
-    }
 }
 
 impl Graph {
@@ -64,6 +63,10 @@ impl Graph {
         let plain =
             |name| Description { name, weights: WeightUse::Vectors, rows: RowSource::Row, follows_inputs: false };
         let follower = |name| Description { follows_inputs: true, ..plain(name) };
+        let attention = |name| {
+            let rows = node.op.as_attention().map_or(RowSource::Row, |it| RowSource::State(it.cache, it.state()));
+            Description { rows, ..plain(name) }
+        };
         match node.op {
             Op::Input { slot } => Description { rows: RowSource::Input(slot), ..plain("Input") },
             Op::Embed { .. } => Description { weights: WeightUse::Table, ..plain("Embed") },
@@ -72,9 +75,24 @@ impl Graph {
                 Description { weights: WeightUse::Experts { x, routes, experts }, ..plain("Mixture") }
             }
             Op::Angles { .. } => Description { rows: RowSource::Position, ..plain("Angles") },
-            Op::Attention { heads, cache, .. } => {
-                Description { rows: RowSource::State(cache, State::of_attention(heads)), ..plain("Attention") }
+            Op::Attention { .. } => attention("Attention"),
+            Op::Attend(_) => attention("Attend"),
+            Op::SelectBlocks(select) => {
+                let state = State::Keys { width: select.heads.size };
+                Description { rows: RowSource::State(select.cache, state), ..plain("SelectBlocks") }
             }
+            Op::Recur(recurrence) => {
+                let floats = recurrence.shape.heads * recurrence.shape.floats_a_head();
+                Description { rows: RowSource::State(recurrence.state, State::Recurrent { floats }), ..plain("Recur") }
+            }
+            Op::AdjustedMixture { x, routes, experts } => {
+                Description { weights: WeightUse::Experts { x, routes, experts }, ..plain("AdjustedMixture") }
+            }
+            Op::MatMulHeads { weight, .. } => {
+                Description { weights: WeightUse::Matrix(weight), ..plain("MatMulHeads") }
+            }
+            Op::EmbedNgrams { .. } => Description { weights: WeightUse::FileTable, ..plain("EmbedNgrams") },
+            Op::Map { .. } => follower("Map"),
             Op::Convolve { taps, state, .. } => {
                 let floats = taps.columns - node.width;
                 Description { rows: RowSource::State(state, State::Recurrent { floats }), ..plain("Convolve") }
@@ -90,6 +108,11 @@ impl Graph {
             Op::Rope { .. } => plain("Rope"),
             Op::Route { .. } => plain("Route"),
             Op::RouteSigmoid { .. } => plain("RouteSigmoid"),
+            Op::RouteGroups { .. } => plain("RouteGroups"),
+            Op::Gain { .. } => plain("Gain"),
+            Op::Broadcast { .. } => plain("Broadcast"),
+            Op::Reduce { .. } => plain("Reduce"),
+            Op::Join { .. } => plain("Join"),
         }
     }
 
@@ -97,19 +120,20 @@ impl Graph {
         self.values().map(|value| self.describe(value))
     }
 
-    /// Its caches and recurrent states, by number.
+    /// Its caches and recurrent states, by number, each once.
     pub(crate) fn states(&self) -> impl Iterator<Item = (usize, State)> {
-        self.descriptions().filter_map(|it| match it.rows {
+        let states = self.descriptions().filter_map(|it| match it.rows {
             RowSource::State(number, state) => Some((number, state)),
             RowSource::Input(_) | RowSource::Row | RowSource::Position => None,
-        })
+        });
+        BTreeMap::from_iter(states).into_iter()
     }
 
     /// The bytes of each recurrent state, by number.
     pub(crate) fn recurrent_states(&self) -> impl Iterator<Item = (usize, usize)> {
         self.states().filter_map(|(number, state)| match state {
             State::Recurrent { floats } => Some((number, 4 * floats)),
-            State::Paged { .. } | State::Ring { .. } => None,
+            State::Paged { .. } | State::Ring { .. } | State::Keys { .. } => None,
         })
     }
 
@@ -118,10 +142,21 @@ impl Graph {
         self.descriptions().any(|it| matches!(it.rows, RowSource::Position | RowSource::State(..)))
     }
 
+    /// Whether each row needs nothing but the same row of the inputs: no position, and no token.
+    pub(crate) fn is_by_row(&self) -> bool {
+        !self.is_positional() && !self.descriptions().any(|it| matches!(it.weights, WeightUse::Table))
+    }
+
+    /// The tables that stay in their file.
+    pub(crate) fn file_tables(&self) -> impl Iterator<Item = Weight> {
+        let readers = self.values().filter(|&value| matches!(self.describe(value).weights, WeightUse::FileTable));
+        readers.flat_map(|value| self.node(value).op.weights())
+    }
+
     pub(crate) fn mixtures(&self) -> impl Iterator<Item = Experts> {
         self.descriptions().filter_map(|it| match it.weights {
             WeightUse::Experts { experts, .. } => Some(experts),
-            WeightUse::Vectors | WeightUse::Table | WeightUse::Matrix(_) => None,
+            WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable | WeightUse::Matrix(_) => None,
         })
     }
 
@@ -129,8 +164,8 @@ impl Graph {
     pub(crate) fn factors(&self, value: Value) -> Vec<Weight> {
         match self.describe(value).weights {
             WeightUse::Matrix(weight) => vec![weight],
-            WeightUse::Experts { experts, .. } => experts.stacks().into(),
-            WeightUse::Vectors | WeightUse::Table => Vec::new(),
+            WeightUse::Experts { experts, .. } => experts.stacks(),
+            WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable => Vec::new(),
         }
     }
 

@@ -2,18 +2,25 @@
 //!
 //! Every value is a matrix of `f32` with one row for each token of a step.
 
+mod attention;
 mod builder;
+mod check;
 mod describe;
+mod experts;
 mod extract;
 mod op;
+mod recurrence;
 mod slice;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use attention::{Attend, AttentionForm, SelectBlocks};
 pub use builder::Builder;
 pub(crate) use describe::{RowSource, State, WeightUse};
-pub use op::{Activation, Experts, Heads, Norm, Op, Pairing, Weight};
+pub use experts::{Adjustment, Experts};
+pub use op::{Activation, Function, Heads, NgramHash, Norm, Op, Pairing, Weight};
 pub(crate) use op::{MAX_EXPERTS, MAX_TAPS, MAX_TOP_K};
+pub use recurrence::{Recurrence, RecurrentHeads, Rule};
 pub(crate) use slice::{Terms, lcm};
 
 /// The result of a node, which is also that node's index.
@@ -73,12 +80,9 @@ impl Graph {
         self.nodes.iter().flat_map(|node| node.op.weights()).collect()
     }
 
-    /// The caches that it uses, by number.
+    /// The caches that it uses, by number, each once.
     pub fn caches(&self) -> impl Iterator<Item = (usize, Heads)> {
-        self.nodes.iter().filter_map(|node| {
-            let Op::Attention { heads, cache, .. } = node.op else { return None };
-            Some((cache, heads))
-        })
+        BTreeMap::from_iter(self.nodes.iter().filter_map(|node| node.op.cache())).into_iter()
     }
 
     /// How often each value is read, by a node or as an output.
@@ -110,7 +114,7 @@ impl Graph {
             WeightUse::Experts { x, routes, experts } => {
                 self.picks(routes) * self.width(value).max(experts.down.columns).max(self.width(x))
             }
-            WeightUse::Vectors | WeightUse::Table | WeightUse::Matrix(_) => self.width(value),
+            WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable | WeightUse::Matrix(_) => self.width(value),
         });
         widths.max().unwrap_or(1)
     }
@@ -121,13 +125,18 @@ impl Graph {
             if let Op::Rope { x, head_size, .. } = node.op {
                 grains.extend(self.product_behind(x).map(|weight| (weight.id, head_size)));
             }
-            if let Op::Attention { q, k, v, heads, .. } = node.op {
-                let products = [q, k, v].into_iter().filter_map(|value| self.product_behind(value));
+            if let Some(Attend { q, k, v, heads, .. }) = node.op.as_attention() {
+                let products = [q].into_iter().chain(k).chain(v).filter_map(|value| self.product_behind(value));
                 grains.extend(products.map(|weight| (weight.id, heads.size)));
+            }
+            if let Op::MatMulHeads { weight, heads, .. } = node.op {
+                grains.insert(weight.id, weight.rows / heads);
             }
         }
         for experts in self.mixtures() {
-            grains.extend(experts.stacks().map(|stack| (stack.id, stack.rows / experts.count)));
+            grains.extend(experts.stacks().iter().map(|stack| (stack.id, stack.rows / experts.count)));
+            // A product has one binding left for its table.
+            grains.extend(experts.tables().map(|table| (table.id, table.rows)));
         }
         Grains(grains)
     }

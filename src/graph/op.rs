@@ -1,14 +1,14 @@
 //! The operations, and the plain data that describes them.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use super::Value;
+use super::{Attend, Experts, Recurrence, Rule, SelectBlocks, Value};
 use crate::DType;
 
 /// The most that [`Op::TopK`] and [`Op::Route`] select.
 pub(crate) const MAX_TOP_K: usize = 64;
 /// The most taps of a convolution, for each column.
-pub(crate) const MAX_TAPS: usize = 8;
+pub(crate) const MAX_TAPS: usize = 16;
 /// The most experts in a layer.
 pub(crate) const MAX_EXPERTS: usize = 1024;
 
@@ -75,6 +75,39 @@ pub enum Activation {
     Silu,
     /// GELU, in its approximation by `tanh`.
     Gelu,
+    /// `sigmoid(x)`.
+    Sigmoid,
+    /// `max(x, 0)`.
+    Relu,
+    /// `x * sigmoid(1.702 * x)`, with `x` at most 7. What it gates is clamped to ±7, and then has one added.
+    ClampedSilu,
+}
+
+/// A function of one number.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Function {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `max(x, 0)²`.
+    ReluSquared,
+    /// `cap * tanh(x / cap)`.
+    SoftCap(f32),
+    /// The root of `max(|x|, 1e-6)`, with the sign of `x`.
+    SignedRoot,
+}
+
+/// How [`Op::EmbedNgrams`] finds its rows.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct NgramHash {
+    /// For the token itself, and then for each earlier one. An n-gram's hash is the exclusive or of the products.
+    pub multipliers: Vec<u64>,
+    /// The rows of each head, among which the hash's remainder chooses. The first heads are for pairs of tokens,
+    /// as many more for triples, and so on.
+    pub heads: Vec<Range<usize>>,
+    /// No n-gram reaches past this token. It stands for all that came before it, or before the sequence.
+    pub end_token: u32,
 }
 
 /// The shape of an attention layer.
@@ -110,49 +143,7 @@ impl Heads {
     }
 }
 
-/// Gated feed-forward networks of one shape. Each weight stacks their matrices, one after another.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Experts {
-    /// From the input to the gates.
-    pub gate: Weight,
-    /// From the input to what is gated.
-    pub up: Weight,
-    /// From there to the output.
-    pub down: Weight,
-    /// How many are stacked here.
-    pub count: usize,
-    /// The number of the first. A route to an expert that is not here adds nothing.
-    pub first: usize,
-    /// How many the tokens are spread over, here and elsewhere.
-    pub total: usize,
-    /// What the gates go through.
-    pub activation: Activation,
-}
-
-impl Experts {
-    /// All `count` experts of a layer, with SiLU.
-    pub fn new(gate: Weight, up: Weight, down: Weight, count: usize) -> Self {
-        Self { gate, up, down, count, first: 0, total: count, activation: Activation::Silu }
-    }
-
-    pub(crate) fn stacks(&self) -> [Weight; 3] {
-        [self.gate, self.up, self.down]
-    }
-
-    /// Bytes of one expert.
-    pub(crate) fn bytes_each(&self) -> usize {
-        self.stacks().iter().map(Weight::bytes).sum::<usize>() / self.count
-    }
-
-    /// Stacks of the same shape for `count` experts, numbered from `first`.
-    pub(crate) fn resized(&self, first: usize, count: usize) -> Self {
-        let [gate, up, down] = self.stacks().map(|stack| Weight { rows: stack.rows / self.count * count, ..stack });
-        Self { gate, up, down, first, count, ..*self }
-    }
-}
-
-/// One operation. [`Builder`](super::Builder) has a method of the same name for each.
+/// One operation. [`Builder`](super::Builder) has a method of the same name for most.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's text names its fields")]
@@ -219,6 +210,44 @@ pub enum Op {
     /// Like `Route`, but the values are the sigmoid of `x`, and are ranked with the vector `bias` added.
     #[non_exhaustive]
     RouteSigmoid { x: Value, bias: Weight, count: usize, normalise: bool },
+    /// Routes within the `kept_groups` best of so many `groups` of consecutive experts. With a `bias` it is like
+    /// `RouteSigmoid`, and a group counts by the sum of its best two. Without, it is like `Route`, and a group
+    /// counts by its best.
+    #[non_exhaustive]
+    RouteGroups { x: Value, bias: Option<Weight>, count: usize, normalise: bool, groups: usize, kept_groups: usize },
+    /// A `Mixture` whose `experts` have [`inner`](Experts::inner) or [`outer`](Experts::outer) adjustments.
+    #[non_exhaustive]
+    AdjustedMixture { x: Value, routes: Value, experts: Experts },
+    /// `x` times the vector `gain`.
+    #[non_exhaustive]
+    Gain { x: Value, gain: Weight },
+    /// `function` of each number of `x`.
+    #[non_exhaustive]
+    Map { x: Value, function: Function },
+    /// Repeats `each` column of `x` so often, and then the whole row so many `times`.
+    #[non_exhaustive]
+    Broadcast { x: Value, each: usize, times: usize },
+    /// Adds up the columns of `x` that the same `Broadcast` would make equal.
+    #[non_exhaustive]
+    Reduce { x: Value, each: usize, times: usize },
+    /// For each of so many `heads`, its part of `a` and then its part of `b`.
+    #[non_exhaustive]
+    Join { a: Value, b: Value, heads: usize },
+    /// A `MatMul` of each of the `heads` of `x` with its own matrix. `weight` stacks them.
+    #[non_exhaustive]
+    MatMulHeads { x: Value, weight: Weight, heads: usize },
+    /// See [`Attend`].
+    Attend(Attend),
+    /// See [`SelectBlocks`].
+    SelectBlocks(SelectBlocks),
+    /// See [`Recurrence`].
+    Recur(Recurrence),
+    /// A row of `table` for each head of the `hash`, side by side. A row of `tokens` has a token and then those
+    /// before it, each plus one, and zeros before the sequence.
+    ///
+    /// The table stays in its file, so a model leaves this operation to the CPU.
+    #[non_exhaustive]
+    EmbedNgrams { tokens: Value, table: Weight, hash: Arc<NgramHash> },
 }
 
 impl Op {
@@ -237,26 +266,47 @@ impl Op {
             | Self::TopK { x, .. }
             | Self::Route { x, .. }
             | Self::Convolve { x, .. }
-            | Self::RouteSigmoid { x, .. } => vec![x],
+            | Self::RouteSigmoid { x, .. }
+            | Self::RouteGroups { x, .. }
+            | Self::Gain { x, .. }
+            | Self::Map { x, .. }
+            | Self::Broadcast { x, .. }
+            | Self::Reduce { x, .. }
+            | Self::MatMulHeads { x, .. }
+            | Self::EmbedNgrams { tokens: x, .. } => vec![x],
             Self::Rope { x: a, angles: b, .. }
             | Self::Gated { gate: a, up: b, .. }
             | Self::Add { a, b }
             | Self::Multiply { a, b }
-            | Self::Mixture { x: a, routes: b, .. } => vec![a, b],
+            | Self::Join { a, b, .. }
+            | Self::SelectBlocks(SelectBlocks { q: a, k: b, .. })
+            | Self::Mixture { x: a, routes: b, .. }
+            | Self::AdjustedMixture { x: a, routes: b, .. } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
+            Self::Attend(Attend { q, k, v, blocks, .. }) => [q].into_iter().chain(k).chain(v).chain(blocks).collect(),
+            Self::Recur(Recurrence { q, k, v, gate, step, rule, .. }) => match rule {
+                Rule::Delta { beta, .. } => vec![q, k, v, gate, step, beta],
+                Rule::Mamba => vec![q, k, v, gate, step],
+            },
         }
     }
 
     /// The weights that it reads.
     pub fn weights(&self) -> Vec<Weight> {
         match *self {
-            Self::Embed { table: weight, .. } | Self::MatMul { weight, .. } | Self::Bias { bias: weight, .. } => {
-                vec![weight]
-            }
-            Self::Convolve { taps: vector, .. } | Self::RouteSigmoid { bias: vector, .. } => vec![vector],
+            Self::Embed { table: weight, .. }
+            | Self::EmbedNgrams { table: weight, .. }
+            | Self::MatMul { weight, .. }
+            | Self::MatMulHeads { weight, .. }
+            | Self::Bias { bias: weight, .. }
+            | Self::Gain { gain: weight, .. }
+            | Self::Convolve { taps: weight, .. }
+            | Self::RouteSigmoid { bias: weight, .. }
+            | Self::Recur(Recurrence { parameters: weight, .. }) => vec![weight],
             Self::RmsNorm { norm, .. } => vec![norm.gain],
-            Self::Angles { divisors, .. } => Vec::from_iter(divisors),
-            Self::Mixture { experts, .. } => experts.stacks().into(),
+            Self::Angles { divisors: vector, .. } | Self::RouteGroups { bias: vector, .. } => Vec::from_iter(vector),
+            Self::Attend(attend) => Vec::from_iter(attend.form.sinks),
+            Self::Mixture { experts, .. } | Self::AdjustedMixture { experts, .. } => experts.stacks(),
             Self::Input { .. }
             | Self::Scale { .. }
             | Self::Rope { .. }
@@ -265,7 +315,12 @@ impl Op {
             | Self::Add { .. }
             | Self::Multiply { .. }
             | Self::TopK { .. }
-            | Self::Route { .. } => vec![],
+            | Self::Route { .. }
+            | Self::Map { .. }
+            | Self::Broadcast { .. }
+            | Self::Reduce { .. }
+            | Self::Join { .. }
+            | Self::SelectBlocks(_) => vec![],
         }
     }
 }

@@ -67,6 +67,10 @@ mod hints {
         let _ = mapping.advise(Advice::HugePage);
     }
 
+    pub(crate) fn expect_look_ups(mapping: &Mmap) {
+        let _ = mapping.advise(Advice::Random);
+    }
+
     pub(crate) fn populate(mapping: &Mmap, offset: usize, len: usize) -> bool {
         let error = mapping.advise_range(Advice::PopulateRead, offset, len).err().and_then(|it| it.raw_os_error());
         !matches!(error, Some(libc::EFAULT | libc::EHWPOISON))
@@ -111,6 +115,8 @@ mod hints {
     use super::*;
 
     pub(crate) fn prefer_huge_pages(_: &MmapMut) {}
+
+    pub(crate) fn expect_look_ups(_: &Mmap) {}
 
     pub(crate) fn populate(_: &Mmap, _: usize, _: usize) -> bool {
         true

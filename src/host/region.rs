@@ -155,6 +155,13 @@ impl HostRegion {
         }
     }
 
+    /// Says that a file mapping will be read in small pieces, in no order.
+    pub(crate) fn expect_look_ups(&self) {
+        if let Owner::File(mapping) = &self.memory.owner {
+            os::expect_look_ups(mapping);
+        }
+    }
+
     /// Maps the pages of a file mapping in one call, which is cheaper than a fault for each. Returns
     /// false if one cannot be read, and so would kill the process when touched.
     pub(crate) fn populate(&self) -> bool {

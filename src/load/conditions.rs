@@ -12,7 +12,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use super::reader::{Reader, SLOT_MARGIN};
 use crate::{
     HostRegion, LoadMode, Result, Source,
-    format::Index,
+    arch::read_index,
     host::os,
     source::{Bytes, Part},
     threads,
@@ -25,7 +25,7 @@ pub struct Files(Vec<Part>);
 impl Files {
     /// Fails for what cannot be read again, such as a pipe.
     pub fn open(path: &Path) -> Result<Self> {
-        let parts = Index::read(Source::path(path).open()?)?.parts;
+        let parts = read_index(Source::path(path).open()?)?.parts;
         crate::error::require!(parts.iter().all(|part| !part.is_stream()), "this benchmark needs a file, not a pipe");
         Ok(Self(parts))
     }

@@ -3,6 +3,7 @@
 #[cfg(feature = "cli")]
 pub mod conditions;
 mod delivery;
+mod derive;
 mod homes;
 mod pinning;
 mod pipeline;
@@ -11,8 +12,7 @@ mod route;
 mod verify;
 mod windows;
 
-pub(crate) use delivery::Delivery;
-pub(crate) use homes::{Homes, Weights};
+pub(crate) use homes::{Cargo, Homes, Weights};
 pub(crate) use pinning::Pinning;
 pub(crate) use pipeline::deliver;
 pub(crate) use route::Routes;

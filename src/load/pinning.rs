@@ -33,24 +33,24 @@ impl Pinning {
         self.shortfall.get_or_insert_with(|| reason.to_string());
     }
 
-    /// The device's host weights: those to pin, and the others.
+    /// The device's weights in RAM: those to pin, and the others.
     pub fn divide(&mut self, placed: &DevicePlacement, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
         let in_memory = routes.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)));
         let takes_ram = rung != Rung::InPlace || !(in_memory || placed.lives_on_host());
+        let in_ram = Vec::from_iter(placed.in_ram().copied());
         let (mut allowed, reason) = match self.pin {
             // A device that works on host memory has nothing to stage into.
             _ if placed.lives_on_host() && !takes_ram => (usize::MAX, ""),
-            PinMode::Off if !placed.lives_on_host() => return (Vec::new(), placed.on_host.clone()),
+            PinMode::Off if !placed.lives_on_host() => return (Vec::new(), in_ram),
             PinMode::Auto if takes_ram && self.exceeds_ram => (0, "they are larger than the free RAM"),
             PinMode::Auto => (placed.backend().free_host_memory(), "the driver's budget for host memory is spent"),
             _ if takes_ram => (self.ram_left, "they are larger than the free RAM"),
             _ => (usize::MAX, ""),
         };
-        let fitting = placed
-            .on_host
+        let fitting = in_ram
             .iter()
             .take_while(|weight| allowed.checked_sub(weight.bytes()).inspect(|&left| allowed = left).is_some());
-        let (pinned, others) = placed.on_host.split_at(fitting.count());
+        let (pinned, others) = in_ram.split_at(fitting.count());
         self.ram_left = self.ram_left.saturating_sub(pinned.iter().map(Weight::bytes).sum());
         if !others.is_empty() {
             self.fall_short(reason);

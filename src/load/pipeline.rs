@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 use super::{
     delivery::{Batch, Delivery, Target, batches},
+    derive::{Sources, derive},
+    homes::Cargo,
     reader::{Reader, SLOT_MARGIN},
     route::Routes,
     windows::widen,
@@ -35,12 +37,24 @@ const MAX_CURSORS_PER_DEVICE: usize = 4;
 const MIN_DIRECT_CURSORS: usize = 4;
 
 pub(crate) fn deliver(
-    deliveries: &[Delivery],
+    cargo: &Cargo,
     backends: &[&dyn Backend],
     routes: &mut Routes<'_>,
     progress: Option<&OnProgress>,
 ) -> Result<()> {
     let _span = tracing::info_span!("upload").entered();
+    let (sources, catches) = Sources::for_load(&cargo.derivations, routes)?;
+    let total = move_bytes(&[&cargo.deliveries[..], &catches].concat(), backends, routes, progress)?;
+    derive(&cargo.derivations, &sources, backends, || progress.map_or(Ok(()), |it| it.report(total, total)))
+}
+
+/// Returns how many it read.
+fn move_bytes(
+    deliveries: &[Delivery],
+    backends: &[&dyn Backend],
+    routes: &mut Routes<'_>,
+    progress: Option<&OnProgress>,
+) -> Result<usize> {
     let readers = &routes.readers;
     let one_pass = readers.iter().any(|reader| reader.part.is_stream());
     let mut queues = Vec::from_iter((0..if one_pass { 1 } else { backends.len() }).map(|_| Queue::default()));
@@ -79,7 +93,7 @@ pub(crate) fn deliver(
             routes.demote(device, Rung::Staged, reason);
         }
     }
-    Ok(())
+    Ok(total)
 }
 
 #[derive(Default)]

@@ -76,6 +76,15 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// A mapping of these bytes of a file, for which the system does not read ahead.
+    pub fn map_for_look_ups(&self, bytes: Range<usize>) -> Option<HostRegion> {
+        let Bytes::File { file, start } = &self.part.bytes else { return None };
+        // Touching a mapping beyond the end of its file kills the process.
+        let mapping = (bytes.end <= self.part.present_len())
+            .then(|| HostRegion::map_file(file, start + bytes.start, bytes.len()));
+        mapping?.ok().inspect(HostRegion::expect_look_ups)
+    }
+
     /// Lets go of the pages of a range that has been delivered.
     pub fn release(&self, bytes: Range<usize>) {
         if let Some(Ok(pages)) = self.view.as_ref().map(|view| view.slice(bytes.start, bytes.len())) {

@@ -17,6 +17,8 @@ pub(crate) struct Block {
     pub sums: Vec<Sum>,
     /// Where the devices' parts are added up. A block without this is run whole by every device.
     pub all_reduce: Option<Value>,
+    /// The numbers of its caches and recurrent states.
+    pub states: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,16 +52,15 @@ impl Block {
     pub(super) fn new(graph: &Graph, readers: &[usize], declared: DeclaredBlock) -> Result<Self> {
         let DeclaredBlock { nodes, sums, branch } = declared;
         let stream = nodes.start.checked_sub(1).map(Value);
-        // Whatever is read across a cut must be one of the values that are passed over it.
+        let values = Vec::from_iter(sums.iter().map(|&(value, _)| value));
+        // Whatever is read across a cut must be passed over it, or else be computed again on the other side.
         let crosses = |cut: usize, passed: [Option<Value>; 2]| {
             let mut read = graph.nodes()[cut..nodes.end].iter().flat_map(|node| node.op.inputs());
-            read.any(|value| {
-                value.0 < cut && !passed.contains(&Some(value)) && graph.describe(value).rows != RowSource::Position
-            })
+            let is_at_hand = |value| passed.contains(&Some(value)) || can_repeat(graph, value, stream, &values);
+            read.any(|value| value.0 < cut && !is_at_hand(value))
         };
         require!(!crosses(nodes.start, [stream, None]), "a block reads more than the residual stream");
 
-        let values = Vec::from_iter(sums.iter().map(|&(value, _)| value));
         let all_reduce = match values[..] {
             [] => None,
             [only] => Some(only),
@@ -68,18 +69,29 @@ impl Block {
         };
         let all_reduce = all_reduce.filter(|&value| !crosses(value.0 + 1, [stream, Some(value)]));
         let sums = sums.into_iter().map(|(value, axis)| Some(Sum { value, axis, terms: graph.terms(value, readers)? }));
-        Ok(match all_reduce.zip(sums.collect::<Option<Vec<Sum>>>()) {
-            Some((value, sums)) => Self { nodes, stream, sums, all_reduce: Some(value) },
-            None => Self { nodes, stream, sums: Vec::new(), all_reduce: None },
-        })
+        let (all_reduce, sums) = all_reduce.zip(sums.collect::<Option<Vec<Sum>>>()).unzip();
+        let states = nodes.clone().filter_map(|node| match graph.describe(Value(node)).rows {
+            RowSource::State(number, _) => Some(number),
+            RowSource::Input(_) | RowSource::Row | RowSource::Position => None,
+        });
+        Ok(Self { states: states.collect(), nodes, stream, sums: sums.unwrap_or_default(), all_reduce })
     }
 
     pub fn result(&self) -> Value {
         Value(self.nodes.end - 1)
     }
+}
 
-    pub fn has_state(&self, graph: &Graph) -> bool {
-        self.nodes.clone().any(|node| matches!(graph.describe(Value(node)).rows, RowSource::State(..)))
+/// Whether `value` follows from the tokens and the `stream` alone, with no state and none of the `sums`.
+fn can_repeat(graph: &Graph, value: Value, stream: Option<Value>, sums: &[Value]) -> bool {
+    let inputs = graph.node(value).op.inputs();
+    match graph.describe(value).rows {
+        _ if Some(value) == stream => true,
+        RowSource::Position => true,
+        RowSource::Input(_) | RowSource::State(..) => false,
+        // Of an earlier block, only a look-up is cheap enough.
+        RowSource::Row if Some(value) < stream => inputs.is_empty(),
+        RowSource::Row => !sums.contains(&value) && inputs.into_iter().all(|it| can_repeat(graph, it, stream, sums)),
     }
 }
 

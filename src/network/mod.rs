@@ -5,10 +5,14 @@ mod origin;
 mod shares;
 mod slice;
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
 pub(crate) use block::{Block, DeclaredBlock, SplitAxis};
-pub(crate) use origin::{Origin, Run};
+pub(crate) use origin::{Extent, Origin, ReadSource, Recipe, Run};
 pub(crate) use shares::by_shares;
 
 use crate::{
@@ -106,13 +110,21 @@ impl Network {
     pub fn stem_and_tail(&self, first: usize) -> Option<StemAndTail> {
         let last_layer = self.head() - 1;
         let tail = self.last_block(last_layer);
-        if self.sections[last_layer].len() < 2 || tail.has_state(&self.graph) {
+        if self.sections[last_layer].len() < 2 {
             return None;
         }
-        Some(StemAndTail {
-            stem: self.between(self.sections[first][0].stream, tail.stream?),
-            tail: self.between(tail.stream, tail.result()),
-        })
+        let stem = self.between(self.sections[first][0].stream, tail.stream?);
+        let tail = self.between(tail.stream, tail.result());
+        tail.is_by_row().then_some(StemAndTail { stem, tail })
+    }
+
+    /// Whether the layers from this one on can be on another device than those before: they share no cache.
+    pub fn can_cut_before(&self, layer: usize) -> bool {
+        let numbers = |sections: &[Vec<Block>]| -> BTreeSet<usize> {
+            sections.iter().flatten().flat_map(|block| block.states.iter().copied()).collect()
+        };
+        let (before, after) = self.sections.split_at(layer + 1);
+        numbers(before).is_disjoint(&numbers(after))
     }
 
     fn last_block(&self, section: usize) -> &Block {

@@ -3,7 +3,7 @@
 //! A block fans out into heads, hidden columns or experts, and then sums over them. A device takes some of
 //! those, and so computes a part of the sum.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::{
     Network, SplitAxis,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Result,
     error::require,
-    graph::{Value, Weight, lcm},
+    graph::{Terms, Value, Weight, lcm},
 };
 
 /// Kernels take a row's weights this many at a time.
@@ -36,13 +36,27 @@ impl Network {
         // Attention and the rest are dealt apart, so that each device gets its share of the cache too.
         let mut heads = Dealer::new(shares);
         let mut others = Dealer::new(shares);
-        let deal = |&Sum { axis, terms, .. }: &Sum| match axis {
+        let mut deal = |&Sum { axis, terms, .. }: &Sum| match axis {
             SplitAxis::Tokens => tokens.clone(),
             SplitAxis::Heads => heads.deal(terms.count, terms.grain),
             SplitAxis::Columns => others.deal(terms.count, lcm(terms.grain, COLUMN_GRAIN)),
             SplitAxis::Experts => others.deal(terms.count, terms.grain),
         };
-        let dealt = Vec::from_iter(self.blocks().flat_map(|block| &block.sums).map(deal));
+        // Blocks that share a cache must give each device the same heads.
+        let mut by_cache = BTreeMap::new();
+        let mut dealt = Vec::new();
+        for block in self.blocks() {
+            for sum in &block.sums {
+                let (SplitAxis::Heads, Some(&cache)) = (sum.axis, block.states.last()) else {
+                    dealt.push(deal(sum));
+                    continue;
+                };
+                let sharing = self.blocks().filter(|other| other.states.last() == Some(&cache));
+                let grain = sharing.flat_map(|other| &other.sums).map(|other| other.terms.grain).fold(1, lcm);
+                let for_all = Sum { terms: Terms { grain, ..sum.terms }, ..*sum };
+                dealt.push(by_cache.entry(cache).or_insert_with(|| deal(&for_all)).clone());
+            }
+        }
         let slice = |device: usize| self.part(device, dealt.iter().map(|runs| &runs[device]), &tokens[device]);
         Ok((0..devices).map(slice).collect())
     }

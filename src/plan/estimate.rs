@@ -1,6 +1,10 @@
 //! Counts what a part of a model takes on one device, and decides which weights stay in host memory.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
 use super::{DeviceBudget, DevicePlacement, OffloadSizes, Sizes, padded_bytes, slot_bytes, support};
 use crate::{
@@ -22,6 +26,8 @@ enum Kind {
     Experts,
     /// A step reads only a row of it for each token.
     Table,
+    /// It never leaves its file.
+    FileTable,
 }
 
 /// Weights that go to one place together.
@@ -61,24 +67,28 @@ impl<'a> MemoryEstimate<'a> {
         support::check(&*budget.backend, &network, options.cache_type)?;
         let limits = budget.backend.capabilities();
         let mut items = Vec::new();
-        let mut states = Vec::new();
+        let mut states = BTreeMap::new();
         for section in (0..network.sections()).rev() {
             let piece = network.piece(section..section + 1);
-            states.extend(piece.states().map(|(_, state)| (section, state)));
+            // A cache that several layers share counts in the first.
+            states.extend(piece.states().map(|(number, state)| (number, (section, state))));
             for (node, description) in piece.nodes().iter().zip(piece.descriptions()) {
                 let (kind, experts) = match description.weights {
                     WeightUse::Vectors => (Kind::Vector, None),
                     WeightUse::Table => (Kind::Table, None),
+                    WeightUse::FileTable => (Kind::FileTable, None),
                     WeightUse::Matrix(_) => (Kind::Matrix, None),
                     WeightUse::Experts { experts, routes, .. } => (Kind::Experts, Some((experts, piece.picks(routes)))),
                 };
                 let block = node.block;
                 let weights = node.op.weights();
-                let bytes = weights.iter().map(|&weight| bytes_on(limits, &network, weight)).sum::<Result<_>>()?;
+                let loaded = weights.iter().filter(|_| kind != Kind::FileTable);
+                let bytes = loaded.map(|&weight| bytes_on(limits, &network, weight)).sum::<Result<_>>()?;
                 items.extend((!weights.is_empty()).then_some(Item { kind, section, block, weights, bytes, experts }));
             }
         }
         items.sort_by_key(|item| item.kind);
+        let states = states.into_values().collect();
         let budget = budget.clone();
         Ok(Self { device, budget, network, options, items, states, sliced, scratch_bytes: 0, cut_scratch_bytes: 0 })
     }
@@ -144,7 +154,7 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     fn is_sent_to_host(&self, item: &Item) -> bool {
-        item.kind == Kind::Experts && item.section <= self.options.host_expert_layers
+        item.kind == Kind::FileTable || item.kind == Kind::Experts && item.section <= self.options.host_expert_layers
     }
 
     /// A weight that two items have, as a tied embedding does, is in the first alone.
@@ -170,6 +180,7 @@ impl<'a> MemoryEstimate<'a> {
             network: self.network.clone(),
             on_device: Vec::new(),
             on_host: Vec::new(),
+            in_file: Vec::new(),
             weight_bytes: 0,
             cache_bytes: states.map(|&(_, state)| bytes(state)).sum(),
             page_list_bytes: layout.workspace_bytes(),
@@ -193,6 +204,9 @@ impl<'a> MemoryEstimate<'a> {
                 (Some(kept), _) => item.section + kept >= sections.end.min(head),
                 _ => !placed.lives_on_host() && placed.device_bytes().saturating_add(item.bytes) <= self.budget.bytes,
             };
+            if item.kind == Kind::FileTable {
+                placed.in_file.extend(&item.weights);
+            }
             placed.weight_bytes += if stays { item.bytes } else { 0 };
             if stays { &mut placed.on_device } else { &mut placed.on_host }.extend(&item.weights);
         }

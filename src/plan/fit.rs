@@ -31,6 +31,8 @@ pub(super) struct Planner<'a> {
     /// The smallest binding of any device.
     binding: usize,
     most_context: usize,
+    /// The layers at which a device's run may start or end.
+    cuts: Vec<usize>,
     sizes: Sizes,
 }
 
@@ -49,7 +51,7 @@ impl<'a> Planner<'a> {
         for estimate in &estimates {
             for &(_, state) in &estimate.states {
                 let (width, rows) = match state {
-                    State::Paged { width } => (width, PAGE_ROWS),
+                    State::Paged { width } | State::Keys { width } => (width, PAGE_ROWS),
                     State::Ring { width, window } => (width, window.saturating_add(batch)),
                     State::Recurrent { .. } => continue,
                 };
@@ -74,7 +76,9 @@ impl<'a> Planner<'a> {
         let sequences = options.parallel;
         let sizes =
             Sizes { context, batch: 1, logit_rows: 1, cache_type: options.cache_type, sequences, bindable_context };
-        let mut it = Self { network, options, estimates, is_tensor_split, speeds: None, binding, most_context, sizes };
+        let cuts = (0..=network.layers()).filter(|&layer| network.can_cut_before(layer)).collect();
+        let mut it =
+            Self { network, options, estimates, is_tensor_split, speeds: None, binding, most_context, cuts, sizes };
         it.set_batch(batch.min(context));
         Ok(it)
     }
@@ -174,7 +178,7 @@ impl<'a> Planner<'a> {
     fn leaves_room(&self, placements: &[DevicePlacement], host: HostBudget) -> bool {
         let in_ram: usize =
             placements.iter().filter(|placed| placed.lives_on_host()).map(|placed| placed.cache_bytes).sum();
-        let weights: usize = placements.iter().flat_map(|placed| &placed.on_host).map(|weight| weight.bytes()).sum();
+        let weights: usize = placements.iter().flat_map(|placed| placed.in_ram()).map(|weight| weight.bytes()).sum();
         let is_modest = |placed: &DevicePlacement| {
             !placed.backend().capabilities().own_heap
                 || placed.cache_bytes <= placed.budget.bytes.saturating_sub(placed.weight_bytes) / 2
@@ -222,7 +226,9 @@ impl<'a> Planner<'a> {
                 split::by_capacity(layers, &Vec::from_iter(bins), bytes)
             }
         };
-        runs.into_iter().map(sections).collect()
+        // Layers that share a cache stay together.
+        let cut_near = |layer: usize| self.cuts.iter().copied().min_by_key(|cut| cut.abs_diff(layer)).unwrap_or(layer);
+        runs.into_iter().map(|run| sections(cut_near(run.start)..cut_near(run.end))).collect()
     }
 }
 

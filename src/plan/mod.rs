@@ -73,6 +73,8 @@ pub(crate) struct DevicePlacement {
     pub sections: Range<usize>,
     pub on_device: Vec<Weight>,
     pub on_host: Vec<Weight>,
+    /// Those of them that are read from their file, a few rows at a time, and so take no RAM.
+    pub in_file: Vec<Weight>,
     pub weight_bytes: usize,
     pub cache_bytes: usize,
     pub scratch_bytes: usize,
@@ -162,6 +164,10 @@ impl DevicePlacement {
         self.on_host.binary_search(&weight).is_ok()
     }
 
+    pub fn in_ram(&self) -> impl Iterator<Item = &Weight> {
+        self.on_host.iter().filter(|weight| !self.in_file.contains(weight))
+    }
+
     /// Activations and workspaces.
     fn workspace_bytes(&self) -> usize {
         self.scratch_bytes + self.hidden_bytes + self.page_list_bytes + self.offload.workspace_bytes()
@@ -179,14 +185,14 @@ impl DevicePlacement {
 impl Placement {
     /// Each weight counts once, however many devices read it.
     pub fn host_bytes(&self) -> usize {
-        let weights: BTreeSet<_> = self.devices.iter().flat_map(|placed| &placed.on_host).collect();
+        let weights: BTreeSet<_> = self.devices.iter().flat_map(DevicePlacement::in_ram).collect();
         weights.into_iter().map(Weight::bytes).sum()
     }
 
-    /// Those of them that are some columns of a tensor, and so cannot stay where the source has them.
+    /// Those of them that cannot stay in the source, which has them in another form.
     fn repacked_host_bytes(&self) -> usize {
         let of = |placed: &DevicePlacement| -> usize {
-            let repacked = placed.on_host.iter().filter(|&&it| placed.network.origin(it).stride != it.row_bytes());
+            let repacked = placed.on_host.iter().filter(|&&it| !placed.network.origin(it).is_in_source(it));
             repacked.map(Weight::bytes).sum()
         };
         self.devices.iter().map(of).sum()

@@ -111,7 +111,7 @@ impl Plan {
                     expert_cache_bytes: placed.offload.expert_cache_bytes,
                     total_bytes: placed.device_bytes(),
                     budget_bytes: placed.budget.bytes,
-                    host_weight_bytes: placed.on_host.iter().map(Weight::bytes).sum(),
+                    host_weight_bytes: placed.in_ram().map(Weight::bytes).sum(),
                     pinned_bytes: None,
                     host_compute,
                     unified_memory: placed.is_unified(),

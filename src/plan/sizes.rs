@@ -95,6 +95,7 @@ impl StateLayout {
             State::Paged { width } => {
                 StateShape { is_by_page: true, units: self.pages(), ..in_slots(2, self.page_rows(), row_bytes(width)) }
             }
+            State::Keys { width } => StateShape { buffers: 1, ..self.shape(State::Paged { width }) },
             State::Ring { width, window } => in_slots(2, self.ring_rows(window), row_bytes(width)),
             State::Recurrent { floats } => in_slots(1, 1, 4 * floats),
         }
@@ -110,7 +111,7 @@ impl StateLayout {
     /// have gone through it.
     pub fn can_resume(&self, state: State, position: usize, written: usize) -> bool {
         match state {
-            State::Paged { .. } => true,
+            State::Paged { .. } | State::Keys { .. } => true,
             State::Ring { window, .. } => written <= self.ring_rows(window) || position + self.sizes.batch >= written,
             State::Recurrent { .. } => position == written,
         }

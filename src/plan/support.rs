@@ -6,7 +6,7 @@ use crate::{
     Result,
     backend::{Backend, CacheType},
     error::require,
-    graph::{Graph, Value},
+    graph::{Graph, Value, WeightUse},
     network::Network,
 };
 
@@ -15,7 +15,8 @@ pub(super) fn check(backend: &dyn Backend, network: &Network, cache_type: CacheT
     require!(backend.supports_cache(cache_type), "{device} has no {cache_type:?} cache; choose another cache type");
     // Sampling adds this to the model's own operations.
     let graph = network.graph.then_top_k(1);
-    for value in graph.values() {
+    let is_for_device = |&value: &Value| !matches!(graph.describe(value).weights, WeightUse::FileTable);
+    for value in graph.values().filter(is_for_device) {
         require!(
             backend.supports_op(&graph.node(value).op),
             "{device} cannot compute {}, as this {} model needs it; choose another device or model",

@@ -5,6 +5,7 @@ use std::{
     io::Read,
 };
 
+use regex_automata::meta::Regex;
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Part, decode_text};
@@ -66,7 +67,9 @@ impl Folder {
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         let invalid = |error| Error::invalid_model(self.name_of(file), format!("{error}; download the file again"));
-        self.text(file)?.map(|text| serde_json::from_str(&text).map_err(invalid)).transpose()
+        let Some(text) = self.text(file)? else { return Ok(None) };
+        let text = if file == "config.json" { with_words_quoted(&text) } else { text };
+        serde_json::from_str(&text).map_err(invalid)
     }
 
     pub fn missing(&self, file: &str) -> Error {
@@ -95,6 +98,18 @@ impl Folder {
         };
         if names.is_empty() { Err(no_weights(&self.name_of(""))) } else { Ok(names) }
     }
+}
+
+/// Python writes numbers that are not finite as bare words, which JSON does not allow. Mamba's configs have one.
+fn with_words_quoted(json: &str) -> String {
+    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("the pattern is valid");
+    let mut quoted = String::new();
+    let mut copied = 0;
+    for word in string_or_word.find_iter(json).filter(|found| !json[found.range()].starts_with('"')) {
+        quoted += &format!("{}\"{}\"", &json[copied..word.start()], &json[word.range()]);
+        copied = word.end();
+    }
+    quoted + &json[copied..]
 }
 
 pub(super) fn no_weights(folder: &str) -> Error {

@@ -5,7 +5,7 @@ use crate::{DType, Result, backend::CacheType, graph::Heads};
 
 /// Each has the position and the rows of its spans.
 const ALONE: &[(usize, usize)] = &[(70, 1)];
-const DECODING: &[(usize, usize)] = &[(300, 1), (0, 1), (16, 1), (47, 1), (15, 1)];
+pub(super) const DECODING: &[(usize, usize)] = &[(300, 1), (0, 1), (16, 1), (47, 1), (15, 1)];
 /// Tokens being decoded, two drafts of one length, and two chunks of prompts.
 pub(super) const MIXED: &[(usize, usize)] = &[(90, 1), (5, 1), (30, 3), (0, 3), (40, 45), (0, 10)];
 

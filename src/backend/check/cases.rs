@@ -1,6 +1,9 @@
 //! The table of op cases. Sizes are awkward on purpose: they fill no tile, team or unit evenly.
 
-use super::batches::batches;
+use super::{
+    batches::batches,
+    forms::{self, ExpertForm, adjusted_mixture},
+};
 use crate::{
     DType, Result,
     backend::CacheType,
@@ -81,10 +84,12 @@ impl Case {
         let of_op = |op: &Op| match op {
             Op::Input { .. } | Op::TopK { .. } => 0.0,
             // A number that falls the other way when it is cached is off by a whole step of the format.
-            Op::Attention { .. } if self.cache_type == CacheType::Q8_0 => 5e-3,
-            Op::Attention { .. } if self.cache_type == CacheType::Q4_0 => 3e-2,
+            Op::Attention { .. } | Op::Attend(_) if self.cache_type == CacheType::Q8_0 => 5e-3,
+            Op::Attention { .. } | Op::Attend(_) if self.cache_type == CacheType::Q4_0 => 3e-2,
             // Vulkan allows its sine this much.
-            Op::Attention { .. } | Op::Angles { .. } => 1e-3,
+            Op::Attention { .. } | Op::Attend(_) | Op::Angles { .. } => 1e-3,
+            // Its logarithm and exponential are in every token's decay.
+            Op::Recur(_) => 1e-4,
             _ => 2e-5,
         };
         self.graph.nodes().iter().map(|node| of_op(&node.op)).fold(0.0, f32::max)
@@ -186,7 +191,7 @@ impl Layer {
     }
 }
 
-fn frequencies(rotated: usize) -> Vec<f32> {
+pub(super) fn frequencies(rotated: usize) -> Vec<f32> {
     (0..rotated / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / rotated as f32)).collect()
 }
 
@@ -210,7 +215,13 @@ fn bias(g: &mut Builder, x: Value, dtype: DType) -> Value {
     g.bias(x, bias)
 }
 
-fn experts(g: &mut Builder, [gate, up, down]: [DType; 3], width: usize, hidden: usize, count: usize) -> Experts {
+pub(super) fn experts(
+    g: &mut Builder,
+    [gate, up, down]: [DType; 3],
+    width: usize,
+    hidden: usize,
+    count: usize,
+) -> Experts {
     let [gate, up] = [gate, up].map(|dtype| g.weight(dtype, count * hidden, width));
     Experts::new(gate, up, g.weight(down, count * width, hidden), count)
 }
@@ -236,7 +247,9 @@ pub(super) fn awkward_columns(dtype: DType) -> usize {
 }
 
 pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
-    Ok([formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?, batches()?].concat())
+    let plain = [formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?, batches()?];
+    let forms = [forms::recurrences()?, forms::latent_attention()?, forms::named_at_length()?];
+    Ok(plain.into_iter().chain(forms).flatten().collect())
 }
 
 /// Each format in every kernel that reads weights.
@@ -288,6 +301,9 @@ fn fusions() -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for tokens in [1, 21] {
         cases.push(Case { position: 11, ..Case::new("layer", tokens, |g| plain.build(g))?.in_every_variant() });
+    }
+    for tokens in [1, 21] {
+        cases.push(Case { shard_rows: 40, ..forms::adjusted_products(tokens)?.in_every_variant() });
     }
     for tokens in [1, 5, 21] {
         let case = Case::new("layer of mixed formats, in shards", tokens, |g| mixed.build(g))?;
@@ -343,6 +359,11 @@ fn mixtures() -> Result<Vec<Case>> {
         mixture("", 90, alike, 7, 0)?.in_every_variant(),
         Case { shard_rows: 330, ..mixture(", 7 of 70, in shards", 1, alike, 70, 60)? },
         Case { shard_rows: 330, misalignment: 2, ..mixture(", 7 of 11, of mixed formats", 45, mixed, 11, 2)? },
+        adjusted_mixture(ExpertForm::Biases, alike, 1)?,
+        adjusted_mixture(ExpertForm::Gains, alike, 1)?,
+        adjusted_mixture(ExpertForm::NoGates, alike, 1)?,
+        Case { shard_rows: 330, ..adjusted_mixture(ExpertForm::Biases, mixed, 45)? },
+        Case { shard_rows: 330, ..adjusted_mixture(ExpertForm::Gains, alike, 45)? },
     ])
 }
 
@@ -354,6 +375,7 @@ fn attention() -> Result<Vec<Case>> {
         (Heads::new(6, 2, 64), halves, 45, 67),
         (Heads::new(7, 1, 80), halves, 1, 37),
         (Heads::new(2, 2, 80), halves, 19, 0),
+        (Heads::new(2, 1, 256), halves, 33, 9),
         (Heads::new(4, 2, 32), bytes, 1, 100),
         (Heads::new(4, 2, 32), bytes, 35, 30),
         (Heads::new(6, 3, 32), CacheType::Q4_0, 35, 30),
@@ -388,7 +410,7 @@ pub(super) fn convolution(note: &str, taps: usize, tokens: usize) -> Result<Case
 
 /// The kernels for nodes that are not fused.
 pub(super) fn on_their_own() -> Result<Vec<Case>> {
-    let mut cases = Vec::new();
+    let mut cases = forms::named()?;
     for (dtype, run, runs) in [(DType::F32, 556, 1), (DType::F16, 12, 5), (DType::BF16, 4100, 1)] {
         cases.push(Case::new(format!("norm {dtype} {runs}x{run}"), 11, |g| {
             let x = g.input(run * runs);

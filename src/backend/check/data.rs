@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::Case;
 use crate::{
     backend::{Batch, CacheRows, Span, cpu},
-    graph::{Heads, Op},
+    graph::{Heads, Op, Recurrence, RecurrentHeads},
 };
 
 /// As a number of any format this is NaN, so reading what nothing wrote shows.
@@ -29,13 +29,16 @@ impl Data {
         let mut random = Rng::with_seed(1);
         let mut weights = BTreeMap::new();
         let mut vocabulary = u32::MAX;
-        for node in case.graph.nodes() {
+        for (value, node) in case.graph.values().zip(case.graph.nodes()) {
             for weight in node.op.weights() {
                 // Products keep the size of their inputs, as in a trained model.
-                let multiplies = matches!(node.op, Op::MatMul { .. } | Op::Mixture { .. });
+                let multiplies = case.graph.factors(value).contains(&weight);
                 let size = if multiplies { 3.0 / (weight.columns as f32).sqrt() } else { 2.0 };
                 let size = case.subnormal_scales.then(|| weight.dtype.subnormal_size()).flatten().unwrap_or(size);
                 weights.insert(weight.id, weight.dtype.random_weights(weight.rows * weight.columns, size, &mut random));
+            }
+            if let Op::Recur(Recurrence { shape, parameters, .. }) = node.op {
+                weights.insert(parameters.id, recurrence_parameters(shape, &mut random));
             }
             if let Op::Embed { vocabulary: size, .. } = node.op {
                 vocabulary = vocabulary.min(size as u32);
@@ -74,6 +77,14 @@ impl Data {
         });
         Self { weights, input, caches, states: states.collect(), batch }
     }
+}
+
+/// With rates below zero, as in any model, so that states fade and do not grow.
+fn recurrence_parameters(shape: RecurrentHeads, random: &mut Rng) -> Vec<u8> {
+    let each = shape.parameters_a_head();
+    let mut numbers = Vec::from_iter((0..shape.heads * each).map(|_| 2.0 * random.f32() - 1.0));
+    numbers.chunks_mut(each).for_each(|head| head[each - 3] = -head[each - 3].powi(2));
+    bytemuck::cast_slice(&numbers).to_vec()
 }
 
 /// Pages and slots are handed out in no simple order.

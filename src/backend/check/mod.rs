@@ -4,6 +4,7 @@ mod batches;
 mod cases;
 mod data;
 mod fixture;
+mod forms;
 mod probes;
 
 pub(super) use cases::{Case, Coverage, Extra, Layer, table};

@@ -7,7 +7,11 @@ use super::{
     batches::{MIXED, in_spans, rows},
     cases::{awkward_columns, look_up, mixture, norm, on_their_own, project},
 };
-use crate::{DType, Result, backend::CacheType, graph::Heads};
+use crate::{
+    DType, Result,
+    backend::CacheType,
+    graph::{Heads, RecurrentHeads},
+};
 
 /// A kind of work.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +19,12 @@ pub(crate) enum Subject {
     Product(DType),
     Attention {
         heads: Heads,
+        latent: Option<usize>,
         cache_type: CacheType,
+    },
+    Recurrence {
+        shape: RecurrentHeads,
+        is_mamba: bool,
     },
     Embedding(DType),
     /// What is fused with a layer's products.
@@ -37,7 +46,14 @@ impl Subject {
                 let x = norm(g, x, DType::F32, awkward_columns(dtype));
                 project(g, x, dtype, 67)
             })?),
-            Self::Attention { heads, cache_type } => {
+            Self::Attention { heads, latent: Some(size), cache_type } => {
+                let heads = Heads::new(heads.queries.min(16), 1, heads.size);
+                vec![Case::latent_attention(heads, size, cache_type, few, 100, 1)?]
+            }
+            Self::Recurrence { shape, is_mamba } => {
+                vec![Case::recurrence(RecurrentHeads { heads: 4, key_heads: 2, ..shape }, is_mamba, few, 9, 1)?]
+            }
+            Self::Attention { heads, latent: None, cache_type } => {
                 let group = heads.queries / heads.keys;
                 // A row of the byte cache is whole blocks of 32.
                 let keys = (2..=heads.keys).find(|keys| (keys * heads.size).is_multiple_of(32)).unwrap_or(heads.keys);
@@ -70,7 +86,9 @@ impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Product(dtype) => write!(f, "a {dtype} product"),
-            Self::Attention { heads, cache_type } => {
+            Self::Recurrence { is_mamba: true, .. } => f.write_str("the Mamba scan"),
+            Self::Recurrence { is_mamba: false, .. } => f.write_str("the delta rule"),
+            Self::Attention { heads, cache_type, .. } => {
                 let windowed = if heads.window.is_some() { " in a window" } else { "" };
                 write!(f, "attention{windowed} with heads of {} and an {cache_type:?} cache", heads.size)
             }

@@ -1,8 +1,13 @@
 //! Weights, read where they lie.
 
-use std::{iter, ops::Range};
+use std::{borrow::Cow, iter, ops::Range};
 
-use crate::{Result, backend::Shard, graph::Weight, host::ReadGuard};
+use crate::{
+    Result,
+    backend::Shard,
+    graph::{Adjustment, Weight},
+    host::ReadGuard,
+};
 
 /// A weight whose shards are borrowed for one operation.
 pub(super) struct Matrix {
@@ -10,6 +15,15 @@ pub(super) struct Matrix {
     /// Apart from the rest, so that a weight in one piece is borrowed without allocating.
     first: (Range<usize>, ReadGuard),
     rest: Vec<(Range<usize>, ReadGuard)>,
+}
+
+/// The weights of a mixture.
+pub(super) struct Stacks {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+    pub inner: Option<(Adjustment, Matrix)>,
+    pub outer: Option<(Adjustment, Matrix)>,
 }
 
 impl Matrix {
@@ -29,6 +43,12 @@ impl Matrix {
 
     pub fn decode(&self, row: usize, weights: &mut [f32]) {
         self.pieces(row..row + 1).for_each(|(_, bytes)| self.weight.dtype.decode(bytes, weights));
+    }
+
+    /// A row of a weight in `F32`. It is copied only if its bytes are not aligned.
+    pub fn singles(&self, row: usize) -> Cow<'_, [f32]> {
+        let in_place = self.pieces(row..row + 1).find_map(|(_, bytes)| bytemuck::try_cast_slice(bytes).ok());
+        in_place.map_or_else(|| self.row(row).into(), Cow::Borrowed)
     }
 
     pub fn row(&self, row: usize) -> Vec<f32> {

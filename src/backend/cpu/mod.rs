@@ -2,10 +2,13 @@
 
 mod cache;
 mod ceilings;
+mod columns;
 mod convolution;
 mod fast;
 mod kernels;
 mod matrix;
+mod ngrams;
+mod recurrence;
 mod reference;
 #[cfg(test)]
 mod tests;
@@ -19,7 +22,7 @@ use parking_lot::Mutex;
 use self::{
     fast::{Context, Workspace},
     kernels::Isa,
-    matrix::Matrix,
+    matrix::{Matrix, Stacks},
     workers::Workers,
 };
 use super::{
@@ -29,7 +32,7 @@ use super::{
 use crate::{
     HostRegion, Result,
     error::require,
-    graph::{Graph, Op, Value, Weight},
+    graph::{Adjustment, Experts, Graph, Op, Value, Weight},
     host::os,
 };
 
@@ -221,6 +224,22 @@ impl CpuProgram {
 
     fn matrix(&self, weight: Weight) -> Result<Matrix> {
         Matrix::borrow(weight, &self.bindings.weights[&weight.id])
+    }
+
+    /// Decoded, if there is one.
+    fn vector(&self, weight: Option<Weight>) -> Result<Option<Vec<f32>>> {
+        weight.map(|weight| Ok(self.matrix(weight)?.row(0))).transpose()
+    }
+
+    fn stacks(&self, experts: Experts) -> Result<Stacks> {
+        let with_table = |adjustment: Adjustment| Ok::<_, crate::Error>((adjustment, self.matrix(adjustment.table())?));
+        Ok(Stacks {
+            gate: self.matrix(experts.gate)?,
+            up: self.matrix(experts.up)?,
+            down: self.matrix(experts.down)?,
+            inner: experts.inner.map(with_table).transpose()?,
+            outer: experts.outer.map(with_table).transpose()?,
+        })
     }
 
     fn write_outputs(&self, values: &[Vec<f32>]) -> Result<()> {

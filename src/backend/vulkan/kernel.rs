@@ -44,13 +44,21 @@ pub(super) enum Constant {
     Prefetch,
     Window,
     Ring,
-    Gelu,
+    Activation,
     Routing,
     Experts,
     Normalise,
     NativeScales,
     Page,
     ShardRows,
+    Extras,
+    ValueSize,
+    BlockRows,
+    SeenBlocks,
+    Taps,
+    Interleaved,
+    Groups,
+    KeptGroups,
 }
 
 /// A shader with its constants chosen: what becomes one pipeline.
@@ -78,10 +86,19 @@ impl Kernel {
 
     /// Sets what `gated` in common.glsl applies.
     pub fn activating(self, activation: Activation) -> Self {
-        match activation {
-            Activation::Silu => self.with(Constant::Gelu, false),
-            Activation::Gelu => self.with(Constant::Gelu, true),
-        }
+        let number: u32 = match activation {
+            Activation::Silu => 0,
+            Activation::Gelu => 1,
+            Activation::Sigmoid => 2,
+            Activation::Relu => 3,
+            Activation::ClampedSilu => 4,
+        };
+        self.with(Constant::Activation, number)
+    }
+
+    /// Sets the flags of `EXTRAS`, from the lowest bit up.
+    pub fn with_extras<const N: usize>(self, flags: [bool; N]) -> Self {
+        self.with(Constant::Extras, flags.iter().rfold(0, |bits, &flag| 2 * bits + u32::from(flag)))
     }
 
     pub fn subgroup(&self) -> Option<u32> {

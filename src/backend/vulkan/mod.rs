@@ -5,6 +5,7 @@
 //! kernels is used before it has given right results on the device (`trust`).
 
 mod batch;
+mod candidates;
 mod ceilings;
 mod commands;
 mod descriptors;
@@ -283,8 +284,8 @@ impl Backend for VulkanBackend {
         &self.capabilities
     }
 
-    fn supports_op(&self, _: &Op) -> bool {
-        true
+    fn supports_op(&self, op: &Op) -> bool {
+        !matches!(op, Op::EmbedNgrams { .. })
     }
 
     fn supports_cache(&self, _: CacheType) -> bool {

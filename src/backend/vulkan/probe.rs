@@ -27,7 +27,10 @@ pub(super) fn probes<'a>(
     for &(problem, variant) in choices {
         let (subject, tokens) = match problem {
             Problem::Product { dtype, tokens, .. } => (Subject::Product(dtype), tokens),
-            Problem::Attention { heads, cache_type, tokens } => (Subject::Attention { heads, cache_type }, tokens),
+            Problem::Attention { heads, latent, cache_type, tokens } => {
+                (Subject::Attention { heads, latent, cache_type }, tokens)
+            }
+            Problem::Recurrence { shape, is_mamba, tokens } => (Subject::Recurrence { shape, is_mamba }, tokens),
         };
         let name = format!("{subject} {} in the kernel {}", batch(tokens), variant.shader());
         probes.entry(name).or_insert(Probe { subject, tokens, problem: Some(problem) });
@@ -53,7 +56,13 @@ fn batch(tokens: usize) -> &'static str {
 /// What a dispatch does beyond what the probes of products and of attention cover.
 fn subject_of(Dispatch { kernel, .. }: &Dispatch) -> Option<Subject> {
     let has = |constant| kernel.constants.contains_key(&constant);
+    let is_set = |constant| kernel.constants.get(&constant).is_some_and(|&number| number > 0);
     Some(match kernel.shader {
+        "attention" | "attention_cooperative" if is_set(Constant::Extras) => Subject::Node("scores"),
+        "select_blocks" => Subject::Node("sparse attention"),
+        "join" => Subject::Node("latent heads"),
+        "reduce" => Subject::Node("streams"),
+        "route" | "route_sigmoid" if kernel.constants[&Constant::Groups] > 1 => Subject::Node("grouped"),
         "embed" => Subject::Embedding(kernel.format?),
         "angles" => Subject::Layer(Extra::None),
         "finish_heads" => Subject::Layer(match kernel.constants[&Constant::Operation] {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     backend::BUFFER_ALIGNMENT,
-    graph::{Graph, Op, Value},
+    graph::{Experts, Graph, Op, Value},
     units::MIB,
 };
 
@@ -38,6 +38,12 @@ const WIDEST_TILE: usize = 256;
 /// The most slots that picks take once each expert's are padded to whole tiles.
 pub(super) fn most_slots(picks: usize, experts: usize, tile_tokens: usize) -> usize {
     (picks + experts.min(picks) * (tile_tokens - 1)) / tile_tokens * tile_tokens
+}
+
+/// Whether one product computes the gates with what they gate. A kernel reads one format, and a weight that gates
+/// itself is better multiplied once.
+pub(super) fn gates_in_product(experts: &Experts) -> bool {
+    experts.gate.dtype == experts.up.dtype && (experts.gate != experts.up || experts.inner.is_some())
 }
 
 /// A layout only grows with the tokens, except that a single token is fused otherwise.
@@ -74,11 +80,11 @@ impl Layout {
             match node.op {
                 // Kernels that take their input in f32 need the norm's result whole.
                 Op::RmsNorm { .. } => converted = converted.max(4 * tokens * node.width),
-                Op::Mixture { routes, experts, .. } => {
+                Op::Mixture { routes, experts, .. } | Op::AdjustedMixture { routes, experts, .. } => {
                     let picks = tokens * graph.width(routes) / 2;
                     let between = (4 * picks * experts.down.columns).next_multiple_of(BUFFER_ALIGNMENT);
-                    // Gates of another format than their `up` wait where the outputs go later.
-                    let unfused = if experts.gate.dtype == experts.up.dtype { 0 } else { 2 * between };
+                    // Gates that are computed apart wait where the outputs go later.
+                    let unfused = if gates_in_product(&experts) { 0 } else { 2 * between };
                     sorted = sorted.max(8 * (picks + experts.count * WIDEST_TILE));
                     (hidden, outputs) = (hidden.max(between), outputs.max(4 * picks * node.width).max(unfused));
                     let inputs = as_halves(tokens, experts.gate.columns);
@@ -88,7 +94,12 @@ impl Layout {
                     converted = converted.max(as_halves(tokens, weight.columns));
                     partials = partials.max((4096 * weight.rows.min(weight.columns)).min(8 * MIB));
                 }
-                Op::Attention { .. } => partials = partials.max((4096 * node.width).min(8 * MIB)),
+                Op::MatMulHeads { weight, heads, .. } => {
+                    converted = converted.max(as_halves(tokens * heads, weight.columns))
+                }
+                Op::Attention { .. } | Op::Attend(_) => partials = partials.max((4096 * node.width).min(8 * MIB)),
+                // The scores of as many tokens at a time as fit.
+                Op::SelectBlocks(_) => partials = partials.max(8 * MIB),
                 // Two rounds of the tournament, each of at most a quarter of the candidates.
                 Op::TopK { x, .. } => partials = partials.max(tokens * (4 * graph.node(x).width + 2048)),
                 Op::Input { .. }
@@ -102,7 +113,15 @@ impl Layout {
                 | Op::Route { .. }
                 | Op::Multiply { .. }
                 | Op::Convolve { .. }
-                | Op::RouteSigmoid { .. } => {}
+                | Op::RouteSigmoid { .. }
+                | Op::RouteGroups { .. }
+                | Op::Gain { .. }
+                | Op::Map { .. }
+                | Op::Broadcast { .. }
+                | Op::Reduce { .. }
+                | Op::Join { .. }
+                | Op::Recur(_)
+                | Op::EmbedNgrams { .. } => {}
             }
         }
         let [converted, partials, sorted_picks, expert_hidden, expert_outputs] =

@@ -1,6 +1,6 @@
 //! The steps that kernels carry out, as plain data. Most stand for several nodes of a graph.
 
-use crate::graph::{Activation, Experts, Graph, Heads, Norm, Pairing, Value, Weight};
+use crate::graph::{Activation, Adjustment, Attend, Experts, Function, Graph, Heads, Norm, Pairing, Value, Weight};
 
 pub(super) enum Fused {
     /// A node on its own.
@@ -10,13 +10,17 @@ pub(super) enum Fused {
         x: Value,
         norm: Norm,
         outlet: Outlet,
+        /// An `F32` vector, as wide as a row, that multiplies what comes out of the outlet.
+        last_gain: Option<Weight>,
     },
+    Pointwise(Pointwise),
+    Join(Join),
     Mixture(Mixture),
     Convolution(Convolution),
-    /// Adjusts queries, keys and perhaps values, and rotates the first two.
+    /// Prepares queries, keys and perhaps values, and rotates the first two.
     FinishHeads {
         parts: Vec<(Value, Target)>,
-        adjustment: Adjustment,
+        preparation: Preparation,
         rotation: Rotation,
         heads: Heads,
         cache: usize,
@@ -24,7 +28,7 @@ pub(super) enum Fused {
     /// Appends keys and values to a cache.
     Store {
         k: Value,
-        v: Value,
+        v: Option<Value>,
         heads: Heads,
         cache: usize,
     },
@@ -33,10 +37,44 @@ pub(super) enum Fused {
 
 /// Attends over a cache that already holds the step's values and, but for `new_heads`, its keys.
 pub(super) struct Attention {
-    pub q: Value,
+    /// Its keys and values are not read. With `new_heads`, its queries are the raw ones.
+    pub attend: Attend,
     pub new_heads: Option<NewHeads>,
-    pub heads: Heads,
-    pub cache: usize,
+    pub out: Value,
+}
+
+pub(super) struct Pointwise {
+    pub arithmetic: Arithmetic,
+    pub operands: Vec<Operand>,
+    pub outlet: Outlet,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Arithmetic {
+    Copy,
+    Add,
+    Multiply,
+    Gate(Activation),
+    Map(Function),
+    Bias(Weight),
+    Gain(Weight),
+}
+
+/// `value * factor`, with `each` column repeated so often, and then the row until it is wide enough.
+#[derive(Clone, Copy)]
+pub(super) struct Operand {
+    pub value: Value,
+    pub factor: f32,
+    pub each: usize,
+}
+
+/// Heads of `norm(a)` and `rotation(b)`.
+pub(super) struct Join {
+    pub a: Value,
+    pub norm: Option<Norm>,
+    pub b: Value,
+    pub rotation: Option<Rotation>,
+    pub heads: usize,
     pub out: Value,
 }
 
@@ -96,8 +134,12 @@ pub(super) struct NewHeads {
 pub(super) enum Finish {
     Store {
         weight: Weight,
+        /// A table of one row. A gain rules out a residual.
+        adjustment: Option<Adjustment>,
         outlet: Outlet,
     },
+    /// Each is stored as it is.
+    Several(Vec<(Weight, Value)>),
     Gate {
         gate: Weight,
         up: Weight,
@@ -121,11 +163,13 @@ pub(super) enum Target {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Adjustment {
+pub(super) enum Preparation {
     None,
     Biases([Weight; 3]),
     /// Of queries and keys: both over heads, or both over whole rows.
     Norms([Norm; 2]),
+    /// Of the heads of all three.
+    AllNorms([Norm; 3]),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -133,6 +177,12 @@ pub(super) struct Rotation {
     pub angles: Value,
     pub head_size: usize,
     pub pairing: Pairing,
+}
+
+impl Outlet {
+    pub fn is_plain(&self) -> bool {
+        self.scale == 1.0 && self.residual.is_none()
+    }
 }
 
 impl Target {
@@ -150,6 +200,12 @@ impl Fused {
         let draining = |reads: &[Value], it: Outlet| (reads.iter().copied().chain(it.residual).collect(), vec![it.out]);
         match *self {
             Self::Node(value) => (graph.node(value).op.inputs(), vec![value]),
+            Self::Pointwise(Pointwise { ref operands, outlet, .. }) => {
+                draining(&Vec::from_iter(operands.iter().map(|operand| operand.value)), outlet)
+            }
+            Self::Join(Join { a, b, rotation, out, .. }) => {
+                ([a, b].into_iter().chain(rotation.map(|it| it.angles)).collect(), vec![out])
+            }
             Self::Norm { x, outlet, .. } => draining(&[x], outlet),
             Self::Mixture(Mixture { x, routes, router: None, outlet, .. }) => draining(&[x, routes], outlet),
             Self::Mixture(Mixture { x, routes, router: Some(router), outlet, .. }) => {
@@ -162,14 +218,15 @@ impl Fused {
                 parts.iter().map(|part| part.0).chain([rotation.angles]).collect(),
                 parts.iter().filter_map(|part| part.1.value()).collect(),
             ),
-            Self::Store { k, v, .. } => (vec![k, v], vec![]),
-            Self::Attend(Attention { q, new_heads: None, out, .. }) => (vec![q], vec![out]),
-            Self::Attend(Attention { q, new_heads: Some(new), out, .. }) => {
-                (vec![q, new.k, new.rotation.angles], vec![out])
+            Self::Store { k, v, .. } => ([k].into_iter().chain(v).collect(), vec![]),
+            Self::Attend(Attention { attend, new_heads, out }) => {
+                let new = new_heads.into_iter().flat_map(|new| [new.k, new.rotation.angles]);
+                ([attend.q].into_iter().chain(attend.blocks).chain(new).collect(), vec![out])
             }
             Self::Product(Product { x, ref finish, .. }) => match *finish {
                 Finish::Store { outlet, .. } => draining(&[x], outlet),
                 Finish::Gate { out, .. } => (vec![x], vec![out]),
+                Finish::Several(ref parts) => (vec![x], parts.iter().map(|part| part.1).collect()),
                 Finish::Heads { parts, rotation, .. } => (
                     [x].into_iter().chain(rotation.map(|it| it.angles)).collect(),
                     parts.iter().filter_map(|part| part.1.value()).collect(),

@@ -22,11 +22,13 @@ use super::{
 };
 use crate::{
     Error, Result,
+    backend::Backend,
     backend::{
         Bindings, Pools,
         check::{Data, Fixture, deviation},
         cpu::CpuBackend,
     },
+    error::require,
     graph::Graph,
     threads,
 };
@@ -90,6 +92,8 @@ impl VulkanBackend {
         bindings: &Bindings,
         pools: Option<&Pools>,
     ) -> Result<Lowered> {
+        let is_supported = graph.nodes().iter().all(|node| self.supports_op(&node.op));
+        require!(is_supported, "{} cannot read an n-gram table; leave that to the CPU", self.device.name);
         let mut verdict = self.trust.verdict.lock();
         loop {
             let hardware = self.trust.offered.without(verdict.faulty.keys().copied());

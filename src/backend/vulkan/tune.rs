@@ -158,15 +158,23 @@ impl VulkanBackend {
                     if tokens <= MAX_VECTOR_TOKENS { wanted.clamp(1, 64) } else { 1 },
                 )
             }
-            Problem::Attention { heads, cache_type, tokens } => {
+            Problem::Attention { heads, latent, cache_type, tokens } => {
                 let heads = Heads { window: None, ..heads };
                 let repeats = if tokens <= MAX_VECTOR_TOKENS { 8 } else { 1 };
-                let case = Case::attention(heads, cache_type, tokens, DEPTH, repeats)?;
-                let data = Data::new(&case);
-                let expected = Fixture::new(&CpuBackend::reference(), &case, &data)?.run_default()?;
-                let bytes = 2 * (DEPTH + tokens) * cache_type.row_bytes(heads.cache_width());
+                let case = match latent {
+                    Some(size) => Case::latent_attention(heads, size, cache_type, tokens, DEPTH, repeats)?,
+                    None => Case::attention(heads, cache_type, tokens, DEPTH, repeats)?,
+                };
+                let buffers = if latent.is_some() { 1 } else { 2 };
+                let bytes = buffers * (DEPTH + tokens) * cache_type.row_bytes(heads.cache_width());
                 let flops = 4 * tokens * heads.queries * heads.size * (DEPTH + tokens / 2);
-                Ok(Workload { case, data, expected, repeats, bytes, flops })
+                Workload::of_case(case, repeats, bytes, flops)
+            }
+            Problem::Recurrence { shape, is_mamba, tokens } => {
+                let repeats = if tokens <= MAX_VECTOR_TOKENS { 8 } else { 1 };
+                let case = Case::recurrence(shape, is_mamba, tokens, DEPTH, repeats)?;
+                let floats = shape.heads * shape.floats_a_head();
+                Workload::of_case(case, repeats, 8 * floats, 7 * tokens * floats)
             }
         }
     }
@@ -183,6 +191,12 @@ struct Workload {
 }
 
 impl Workload {
+    fn of_case(case: Case, repeats: usize, bytes: usize, flops: usize) -> Result<Self> {
+        let data = Data::new(&case);
+        let expected = Fixture::new(&CpuBackend::reference(), &case, &data)?.run_default()?;
+        Ok(Self { case, data, expected, repeats, bytes, flops })
+    }
+
     fn product(dtype: DType, rows: usize, columns: usize, tokens: usize, repeats: usize) -> Result<Self> {
         let sum_of_products = |rows, tokens, repeats: usize| {
             Case::new("products", tokens, |g| {

@@ -91,7 +91,7 @@ impl Routed {
         let streams = offload.streams.iter().filter(|_| cpu.is_none());
         Ok(Self {
             experts,
-            sources: experts.stacks().map(|stack| bindings.weights[&stack.id].clone()).into(),
+            sources: experts.stacks().iter().map(|stack| bindings.weights[&stack.id].clone()).collect(),
             routes: buffers.routes.slice(0, 8 * bindings.tokens * buffers.picks)?,
             decoding: buffers.is_decoding,
             opener: pool(&memory, slots, false)?,

@@ -182,6 +182,7 @@ impl Offload {
         let stream = self.streams.first().filter(|_| !is_at_hand);
 
         match (graph.describe(value).weights, stream) {
+            (WeightUse::FileTable, _) => WeightAccess::Cpu,
             // A step reads too little of a table to move it, or to hand the step to the CPU for it.
             (WeightUse::Table | WeightUse::Vectors, _) => in_place,
             // The routes say which experts to stream, or to look for in the cache.
@@ -218,6 +219,6 @@ fn is_rarely_used(graph: &Graph, value: Value, tokens: usize) -> bool {
         WeightUse::Experts { routes, experts, .. } => {
             tokens <= FEW_USES || tokens * graph.picks(routes) <= FEW_USES_OF_AN_EXPERT * experts.total
         }
-        WeightUse::Vectors | WeightUse::Table | WeightUse::Matrix(_) => tokens <= FEW_USES,
+        WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable | WeightUse::Matrix(_) => tokens <= FEW_USES,
     }
 }

@@ -57,7 +57,7 @@ impl OffloadProgram {
                 picks.min(experts.total) * experts.bytes_each() * experts.count / experts.total
             }
             WeightUse::Matrix(weight) => weight.bytes(),
-            WeightUse::Vectors | WeightUse::Table => 0,
+            WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable => 0,
         });
         Ok(Self { tasks, read_in_place: read.sum(), offload: offload.clone() })
     }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use super::{
     delivery::{Comb, Delivery, Target},
+    derive::Derivation,
     pinning::Pinning,
     route::Routes,
     windows::Span,
@@ -24,9 +25,16 @@ pub(crate) type Weights = BTreeMap<usize, Vec<Shard>>;
 pub(crate) struct Homes {
     /// For each device.
     pub weights: Vec<Weights>,
-    pub deliveries: Vec<Delivery>,
+    pub cargo: Cargo,
     /// What to tell the user about weights that could not be pinned.
     pub warning: Option<String>,
+}
+
+/// All that must be moved or made before the weights can be used.
+#[derive(Default)]
+pub(crate) struct Cargo {
+    pub(super) deliveries: Vec<Delivery>,
+    pub(super) derivations: Vec<Derivation>,
 }
 
 impl Homes {
@@ -35,14 +43,16 @@ impl Homes {
         let _span = tracing::info_span!("allocate").entered();
         let placements = &placement.devices[..];
         let pinning = Pinning::new(pin, placement);
-        let (weights, deliveries, unpinned) = (vec![Weights::new(); placements.len()], Vec::new(), Weights::new());
-        let mut finder = Finder { placements, routes, pinning, weights, deliveries, unpinned };
+        let weights = vec![Weights::new(); placements.len()];
+        let mut finder =
+            Finder { placements, routes, pinning, weights, cargo: Cargo::default(), unpinned: Weights::new() };
         // What each device is to pin, and has not yet.
         let mut waiting = Vec::new();
         for (device, placed) in placements.iter().enumerate() {
             finder.allocate(device, whole(placed, &placed.on_device), |bytes| placed.backend().allocate(bytes))?;
             let (pinned, others) = finder.pinning.divide(placed, finder.routes.rung(device), finder.routes);
             finder.leave_unpinned(device, &others)?;
+            finder.leave_in_file(device)?;
             waiting.push(pinned);
         }
         for (device, weights) in waiting.iter_mut().enumerate().filter(|(_, weights)| !weights.is_empty()) {
@@ -55,14 +65,15 @@ impl Homes {
             finder.stage(device, weights)?;
         }
 
-        let Finder { mut weights, deliveries, pinning, .. } = finder;
+        let Finder { mut weights, cargo, pinning, .. } = finder;
         weights.iter_mut().flat_map(Weights::values_mut).for_each(|shards| shards.sort_by_key(|it| it.rows.start));
-        let shards = weights.iter().flat_map(Weights::values).flatten();
+        let in_ram = placements.iter().zip(&weights).flat_map(|(placed, all)| placed.in_ram().map(|it| &all[&it.id]));
+        let shards = in_ram.flatten();
         let unpinned = Size(shards.filter(|it| !it.buffer.is_pinned()).map(|it| it.buffer.len()).sum());
         let warning = pinning
             .shortfall
             .map(|reason| format!("{unpinned} of weights in RAM are not pinned, and are staged: {reason}"));
-        Ok(Self { weights, deliveries, warning })
+        Ok(Self { weights, cargo, warning })
     }
 }
 
@@ -72,7 +83,7 @@ fn whole<'w>(placed: &DevicePlacement, weights: impl IntoIterator<Item = &'w Wei
     weights.into_iter().map(span).collect()
 }
 
-/// The weight where it lies in the source, by part. `None` if other columns lie between its rows.
+/// The weight where it lies in the source, by part. `None` if that has it in another form.
 fn in_source(placed: &DevicePlacement, weight: Weight) -> Option<impl Iterator<Item = (usize, Span)>> {
     let origin = placed.network.origin(weight);
     let grain = placed.network.grain(weight);
@@ -80,7 +91,7 @@ fn in_source(placed: &DevicePlacement, weight: Weight) -> Option<impl Iterator<I
         .runs
         .iter()
         .map(move |run| (run.part, Span { weight, grain, rows: run.rows.clone(), offset: run.offset }));
-    (origin.stride == weight.row_bytes()).then_some(spans)
+    origin.is_in_source(weight).then_some(spans)
 }
 
 struct Finder<'a, 'r> {
@@ -88,7 +99,7 @@ struct Finder<'a, 'r> {
     routes: &'a mut Routes<'r>,
     pinning: Pinning,
     weights: Vec<Weights>,
-    deliveries: Vec<Delivery>,
+    cargo: Cargo,
     /// These belong to no device, so that several can use one copy.
     unpinned: Weights,
 }
@@ -97,12 +108,17 @@ impl Finder<'_, '_> {
     fn deliver(&mut self, device: usize, span: &Span, to: &Buffer) -> Result<()> {
         let origin = self.placements[device].network.origin(span.weight);
         let width = span.weight.row_bytes();
+        if origin.recipe.is_some() {
+            let origin = origin.slice(span.rows.clone(), 0);
+            self.cargo.derivations.push(Derivation { origin, row_bytes: width, device, to: to.clone() });
+            return Ok(());
+        }
         for run in origin.runs_in(span.rows.clone()) {
             let to = to.slice((run.rows.start - span.rows.start) * width, run.rows.len() * width)?;
             let bytes = run.offset..run.offset + (run.rows.len() - 1) * origin.stride + width;
             let comb = (bytes.len() > to.len()).then_some(Comb { start: run.offset, width, stride: origin.stride });
             let target = to.host().cloned().map_or_else(|_| Target::Device(to.clone()), Target::Host);
-            self.deliveries.push(Delivery { part: run.part, bytes, comb, device, target });
+            self.cargo.deliveries.push(Delivery { part: run.part, bytes, comb, device, target });
         }
         Ok(())
     }
@@ -138,6 +154,22 @@ impl Finder<'_, '_> {
             self.unpinned.insert(weight.id, self.weights[device][&weight.id].clone());
         }
         Ok(())
+    }
+
+    /// Maps the tables that are read by row, whatever the load mode. Only a source that is neither a file nor
+    /// memory has to be read whole.
+    fn leave_in_file(&mut self, device: usize) -> Result<()> {
+        let placed = &self.placements[device];
+        for &weight in &placed.in_file {
+            let mapped = |(part, span): (usize, Span)| {
+                let rows = self.routes.readers[part].map_for_look_ups(span.bytes())?;
+                Some(Shard::new(span.rows, Buffer::unpinned(rows)))
+            };
+            if let Some(shards) = in_source(placed, weight).and_then(|spans| spans.map(mapped).collect()) {
+                self.unpinned.entry(weight.id).or_insert(shards);
+            }
+        }
+        self.leave_unpinned(device, &placed.in_file)
     }
 
     /// Puts weights into host memory of the device's own, for as long as it has any.

@@ -1,7 +1,13 @@
 //! Mixtures of experts. Tokens are grouped by expert, so that each is read once for many.
 
 use super::{Context, product::Products, small, spares::Spares};
-use crate::{backend::cpu::matrix::Matrix, graph::Experts};
+use crate::{
+    backend::cpu::{
+        matrix::{Matrix, Stacks},
+        reference::adjust,
+    },
+    graph::Experts,
+};
 
 /// The routes of a step, sorted by expert.
 #[derive(Default)]
@@ -18,7 +24,7 @@ impl Mixer {
         &mut self,
         cx: Context,
         [x, routes]: [&[f32]; 2],
-        [gate, up, down]: &[Matrix; 3],
+        Stacks { gate, up, down, inner, outer }: &Stacks,
         experts: Experts,
         spares: &mut Spares,
         out: &mut [f32],
@@ -36,12 +42,25 @@ impl Mixer {
         if up.weight.dtype.is_float() != gate.weight.dtype.is_float() {
             products.fill(cx, up.weight, input);
         }
-        products.multiply(cx, up, hidden, &mut ups);
+        match up.weight == gate.weight {
+            true => ups.copy_from_slice(&gates),
+            false => products.multiply(cx, up, hidden, &mut ups),
+        }
+        if let Some((adjustment, table)) = inner {
+            for ((gate, up), (expert, _)) in gates.chunks_mut(hidden).zip(ups.chunks_mut(hidden)).zip(&*visits) {
+                let row = table.singles(*expert);
+                adjust(gate, *adjustment, &row);
+                adjust(up, *adjustment, &row[hidden..]);
+            }
+        }
         cx.team.each_row(&mut ups, hidden, |visit, up| {
             small::gate(cx, experts.activation, &gates[visit * hidden..][..hidden], up);
         });
         products.fill(cx, down.weight, |visit| &ups[visit * hidden..][..hidden]);
         products.multiply(cx, down, width, &mut results);
+        if let Some((adjustment, table)) = outer {
+            cx.team.each_row(&mut results, width, |visit, it| adjust(it, *adjustment, &table.singles(visits[visit].0)));
+        }
 
         cx.team.each_row(out, width, |token, sums| {
             sums.fill(0.0);
@@ -52,6 +71,29 @@ impl Mixer {
             }
         });
         [gates, ups, results].into_iter().for_each(|buffer| spares.give(buffer));
+    }
+
+    /// A product for each head is a mixture in which every token visits them all.
+    pub fn multiply_heads(
+        &mut self,
+        cx: Context,
+        x: &[f32],
+        stack: &Matrix,
+        heads: usize,
+        spares: &mut Spares,
+        out: &mut [f32],
+    ) {
+        let columns = stack.weight.columns;
+        let size = stack.weight.rows / heads;
+        let tokens = x.len() / (heads * columns);
+        let mut by_head = spares.take(out.len());
+        self.products.arrange((0..heads).map(|head| (head, tokens)));
+        self.products.fill(cx, stack.weight, |row| &x[(row % tokens * heads + row / tokens) * columns..][..columns]);
+        self.products.multiply(cx, stack, size, &mut by_head);
+        cx.team.each_row(out, size, |row, out| {
+            out.copy_from_slice(&by_head[(row % heads * tokens + row / heads) * size..][..size]);
+        });
+        spares.give(by_head);
     }
 
     fn sort(&mut self, routes: &[[f32; 2]], experts: Experts) {

@@ -10,7 +10,16 @@ use std::mem;
 
 use self::{mixture::Mixer, product::Products, spares::Spares};
 use super::{
-    CpuProgram, cache::store, convolution::convolve, kernels::Isa, positions, reference::route_sigmoid, workers::Team,
+    CpuProgram,
+    cache::store,
+    columns,
+    convolution::convolve,
+    kernels::{Isa, scan_head},
+    ngrams::embed_ngrams,
+    positions,
+    recurrence::scan,
+    reference::{Queries, route_groups, route_sigmoid},
+    workers::Team,
 };
 use crate::{
     Result,
@@ -118,8 +127,14 @@ impl Workspace {
                     small::rope(head, row(angles, token), pairing, out);
                 }
             }),
-            Op::Attention { q, k, v, heads, cache } => {
-                attention::attend(cx, at(q), heads, &store(program, cache, heads, batch, [at(k), at(v)])?, out);
+            ref op @ (Op::Attention { .. } | Op::Attend(_)) => {
+                let attend = op.as_attention().expect("both are attention");
+                let sinks = program.vector(attend.form.sinks)?;
+                let queries = Queries { q: at(attend.q), sinks: sinks.as_deref(), blocks: attend.blocks.map(at) };
+                attention::attend(cx, &attend, &queries, &store(program, op, batch, values)?, out);
+            }
+            ref op @ Op::SelectBlocks(select) => {
+                attention::select_blocks(cx, &select, at(select.q), &store(program, op, batch, values)?, out);
             }
             Op::Gated { gate, up, activation } => team.each_row(out, width, |token, out| {
                 out.copy_from_slice(row(up, token));
@@ -130,9 +145,9 @@ impl Workspace {
             Op::Route { x, normalise, .. } => {
                 team.each_row(out, width, |token, out| small::route(row(x, token), normalise, out));
             }
-            Op::Multiply { a, b } => team.each_row(out, width, |token, out| {
-                out.iter_mut().zip(row(a, token)).zip(row(b, token)).for_each(|((out, a), b)| *out = a * b);
-            }),
+            Op::Multiply { a, b } => {
+                team.each_row(out, width, |token, out| multiply(row(a, token), row(b, token), out))
+            }
             Op::Convolve { x, taps, state } => {
                 decode(taps, vector)?;
                 convolve(at(x), width, vector, &states[&state], batch, out)?;
@@ -143,10 +158,43 @@ impl Workspace {
                     out.copy_from_slice(&route_sigmoid(row(x, token), vector, count, normalise));
                 });
             }
-            Op::Mixture { x, routes, experts } => {
-                let stacks =
-                    [program.matrix(experts.gate)?, program.matrix(experts.up)?, program.matrix(experts.down)?];
-                mixer.mix(cx, [x, routes].map(at), &stacks, experts, spares, out);
+            Op::RouteGroups { x, bias, count, normalise, groups, kept_groups } => {
+                let bias = program.vector(bias)?;
+                team.each_row(out, width, |token, out| {
+                    let routes = route_groups(row(x, token), bias.as_deref(), count, normalise, [kept_groups, groups]);
+                    out.copy_from_slice(&routes);
+                });
+            }
+            Op::Mixture { x, routes, experts } | Op::AdjustedMixture { x, routes, experts } => {
+                mixer.mix(cx, [x, routes].map(at), &program.stacks(experts)?, experts, spares, out);
+            }
+            Op::Gain { x, gain } => {
+                decode(gain, vector)?;
+                team.each_row(out, width, |token, out| multiply(row(x, token), vector, out));
+            }
+            Op::Map { x, function } => {
+                team.each_row(out, width, |token, out| small::map(cx, function, row(x, token), out));
+            }
+            Op::Broadcast { x, each, .. } => {
+                team.each_row(out, width, |token, out| columns::broadcast(row(x, token), each, out));
+            }
+            Op::Reduce { x, each, .. } => {
+                team.each_row(out, width, |token, out| columns::reduce(row(x, token), each, out));
+            }
+            Op::Join { a, b, heads } => {
+                team.each_row(out, width, |token, out| columns::join(row(a, token), row(b, token), heads, out));
+            }
+            Op::MatMulHeads { x, weight, heads } => {
+                mixer.multiply_heads(cx, at(x), &program.matrix(weight)?, heads, spares, out);
+            }
+            Op::Recur(ref op) => scan(program, op, batch, values, out, |heads| {
+                team.each(heads.len(), heads.into_iter(), |head| scan_head(cx.isa, head));
+            })?,
+            Op::EmbedNgrams { tokens, table, ref hash } => {
+                let table = program.matrix(table)?;
+                // A row may have to come from the disk, so every token is worth a thread.
+                let rows = out.chunks_mut(width).enumerate();
+                team.each(rows.len(), rows, |(token, out)| embed_ngrams(row(tokens, token), &table, hash, out));
             }
         }
         Ok(())
@@ -155,4 +203,8 @@ impl Workspace {
 
 fn add(a: &[f32], b: &[f32], out: &mut [f32]) {
     out.iter_mut().zip(a).zip(b).for_each(|((out, a), b)| *out = a + b);
+}
+
+fn multiply(a: &[f32], b: &[f32], out: &mut [f32]) {
+    out.iter_mut().zip(a).zip(b).for_each(|((out, a), b)| *out = a * b);
 }

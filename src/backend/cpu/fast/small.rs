@@ -2,8 +2,11 @@
 
 use super::Context;
 use crate::{
-    backend::cpu::{kernels::Gate, reference::dot},
-    graph::{Activation, Norm, Pairing},
+    backend::cpu::{
+        kernels::{Gate, SoftCap},
+        reference::{self, dot},
+    },
+    graph::{Activation, Function, Norm, Pairing},
 };
 
 pub(super) fn rms_norm(x: &[f32], gain: &[f32], Norm { epsilon, plus_one, .. }: Norm, out: &mut [f32]) {
@@ -34,11 +37,17 @@ pub(super) fn rope(x: &[f32], angles: &[f32], pairing: Pairing, out: &mut [f32])
 }
 
 pub(super) fn gate(cx: Context, activation: Activation, gate: &[f32], up: &mut [f32]) {
-    let gelu = match activation {
-        Activation::Silu => false,
-        Activation::Gelu => true,
-    };
-    Gate { gelu, gate, up }.run(cx.isa);
+    Gate { activation, gate, up }.run(cx.isa);
+}
+
+pub(super) fn map(cx: Context, function: Function, x: &[f32], out: &mut [f32]) {
+    out.copy_from_slice(x);
+    match function {
+        Function::Silu => gate(cx, Activation::Sigmoid, x, out),
+        Function::ReluSquared => gate(cx, Activation::Relu, x, out),
+        Function::SoftCap(cap) => SoftCap { cap, numbers: out }.run(cx.isa),
+        Function::SignedRoot => out.iter_mut().for_each(|it| *it = reference::map(*it, function)),
+    }
 }
 
 /// By insertion: after the first few, hardly a number beats the last of the best.

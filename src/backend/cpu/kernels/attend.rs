@@ -6,11 +6,11 @@
 use std::{array::from_fn, ops::Range};
 
 use super::{
-    gate::exp,
+    gate::{exp, soft_cap},
     simd::{Isa, Kernel, Simd},
 };
 use crate::{
-    backend::{CacheRows, CacheType},
+    backend::{CacheRows, CacheType, cpu::cache::Seen},
     quant::{long_at, word_at},
 };
 
@@ -30,11 +30,15 @@ pub(crate) struct Head<'a> {
     pub columns: Range<usize>,
 }
 
-pub(crate) struct Attend<'a> {
+pub(in crate::backend::cpu) struct Attend<'a> {
     pub head: Head<'a>,
-    pub positions: Range<usize>,
+    pub seen: Seen<'a>,
     pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// One for each query, or none.
+    pub sinks: &'a [f32],
     pub queries: &'a [f32],
+    /// Its heads are narrower than the queries if the values lie inside the keys.
     pub out: &'a mut [f32],
 }
 
@@ -53,13 +57,15 @@ struct Typed<'a, const BITS: usize>(Attend<'a>);
 impl<const BITS: usize> Kernel for Typed<'_, BITS> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Attend { head, positions, scale, queries, out } = self.0;
+        let Attend { head, seen, scale, soft_cap: cap, sinks, queries, out } = self.0;
         let size = head.columns.len();
+        let value_size = out.len() / (queries.len() / size);
         let mut softmaxes = [Softmax { peak: f32::MIN, total: 0.0 }; MAX_QUERIES];
+        softmaxes.iter_mut().zip(sinks).for_each(|(softmax, &sink)| *softmax = Softmax { peak: sink, total: 1.0 });
         out.fill(0.0);
-        for first in positions.clone().step_by(TILE) {
-            let count = TILE.min(positions.end - first);
-            let starts = head.starts(first, count);
+        for first in (0..seen.count()).step_by(TILE) {
+            let count = TILE.min(seen.count() - first);
+            let starts = head.starts(seen, first, count);
             let fours = &starts.as_chunks::<4>().0[..count.div_ceil(4)];
             for &start in &starts[..count] {
                 for at in head.bytes::<BITS>().step_by(64) {
@@ -67,10 +73,13 @@ impl<const BITS: usize> Kernel for Typed<'_, BITS> {
                     s.prefetch(head.keys, start + at + TILE * head.row_bytes);
                 }
             }
-            for ((query, out), softmax) in queries.chunks(size).zip(out.chunks_mut(size)).zip(&mut softmaxes) {
+            for ((query, out), softmax) in queries.chunks(size).zip(out.chunks_mut(value_size)).zip(&mut softmaxes) {
                 let mut scores = [0.0; TILE];
                 for (&starts, scores) in fours.iter().zip(scores.as_chunks_mut().0) {
                     *scores = head.four::<BITS>(head.keys, starts).dots(s, query).map(|dot| dot * scale);
+                }
+                if let Some(cap) = cap {
+                    scores = scores.map(|score| soft_cap(score, cap));
                 }
                 softmax.advance(&mut scores, count, out);
                 for (&starts, &weights) in fours.iter().zip(scores.as_chunks().0) {
@@ -78,8 +87,47 @@ impl<const BITS: usize> Kernel for Typed<'_, BITS> {
                 }
             }
         }
-        for (out, softmax) in out.chunks_mut(size).zip(softmaxes) {
+        for (out, softmax) in out.chunks_mut(value_size).zip(softmaxes) {
             out.iter_mut().for_each(|out| *out /= softmax.total);
+        }
+    }
+}
+
+/// The scores of [`SelectBlocks`](crate::graph::SelectBlocks) for one token, from block `first` on.
+pub(crate) struct ScoreBlocks<'a> {
+    pub head: Head<'a>,
+    pub block_rows: usize,
+    pub first: usize,
+    pub queries: &'a [f32],
+    pub scores: &'a mut [f32],
+}
+
+impl ScoreBlocks<'_> {
+    pub fn run(self, isa: Isa) {
+        isa.run(self);
+    }
+
+    #[inline(always)]
+    fn typed<S: Simd, const BITS: usize>(self, s: S) {
+        let Self { head, block_rows, first, queries, scores } = self;
+        for (scores, first) in scores.chunks_mut(4).zip((first..).step_by(4)) {
+            let last_position = |i: usize| (first + i.min(scores.len() - 1) + 1) * block_rows - 1;
+            let keys = head.four::<BITS>(head.keys, from_fn(|i| head.rows.row(last_position(i)) * head.row_bytes));
+            scores.fill(0.0);
+            for query in queries.chunks(head.columns.len()) {
+                scores.iter_mut().zip(keys.dots(s, query)).for_each(|(score, dot)| *score += dot.max(0.0));
+            }
+        }
+    }
+}
+
+impl Kernel for ScoreBlocks<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        match self.head.cache_type {
+            CacheType::F16 => self.typed::<S, 16>(s),
+            CacheType::Q8_0 => self.typed::<S, 8>(s),
+            CacheType::Q4_0 => self.typed::<S, 4>(s),
         }
     }
 }
@@ -114,12 +162,12 @@ impl Softmax {
 impl Head<'_> {
     /// Where the rows of a tile start. Those past `count` repeat the last.
     #[inline(always)]
-    fn starts(&self, first: usize, count: usize) -> [usize; TILE] {
-        let CacheRows::Ring { first: start, rows } = self.rows else {
-            return from_fn(|i| self.rows.row(first + i.min(count - 1)) * self.row_bytes);
+    fn starts(&self, seen: Seen<'_>, first: usize, count: usize) -> [usize; TILE] {
+        let (CacheRows::Ring { first: start, rows }, Seen::Run { .. }) = (self.rows, seen) else {
+            return from_fn(|i| self.rows.row(seen.position(first + i.min(count - 1))) * self.row_bytes);
         };
         // One division serves the whole tile.
-        let first = first % rows;
+        let first = seen.position(first) % rows;
         let wrap = |row: usize| if row < rows { row } else { row - rows };
         from_fn(|i| (start + wrap(first + i.min(count - 1))) * self.row_bytes)
     }

@@ -20,13 +20,15 @@ mod gate;
 mod panel;
 pub(super) mod peaks;
 mod rows;
+mod scan;
 mod simd;
 #[cfg(test)]
 mod tests;
 
-pub(super) use attend::{Attend, Head, MAX_QUERIES};
+pub(super) use attend::{Attend, Head, MAX_QUERIES, ScoreBlocks};
 pub(super) use batch::{BATCH_TOKENS, Batch};
-pub(super) use gate::Gate;
+pub(super) use gate::{Gate, SoftCap};
+pub(super) use scan::scan_head;
 pub(super) use simd::Isa;
 
 use crate::DType;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    backend::cpu::matrix::Matrix,
-    graph::{Activation, Experts, Norm, Pairing},
+    backend::cpu::matrix::{Matrix, Stacks},
+    graph::{Activation, Adjustment, Experts, Function, Norm, Pairing},
     threads,
 };
 
@@ -88,16 +88,43 @@ pub(super) fn top_k(row: &[f32], count: usize) -> Vec<f32> {
     indices[..count].iter().flat_map(|&index| [row[index], index as f32]).collect()
 }
 
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 pub(super) fn gated(gate: &[f32], up: &[f32], activation: Activation) -> Vec<f32> {
-    let activate = |x: f32| match activation {
-        Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Gelu => 0.5 * x * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    let apply = |(&x, &up): (&f32, &f32)| match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()) * up,
+        Activation::Gelu => {
+            0.5 * x * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()) * up
+        }
+        Activation::Sigmoid => sigmoid(x) * up,
+        Activation::Relu => x.clamp(0.0, f32::INFINITY) * up,
+        Activation::ClampedSilu => {
+            let x = x.clamp(f32::NEG_INFINITY, 7.0);
+            x * sigmoid(1.702 * x) * (up.clamp(-7.0, 7.0) + 1.0)
+        }
     };
-    gate.iter().zip(up).map(|(&gate, up)| activate(gate) * up).collect()
+    gate.iter().zip(up).map(apply).collect()
+}
+
+/// `clamp` keeps NaN, which must reach the logits to be reported. `max` would drop it.
+pub(crate) fn map(x: f32, function: Function) -> f32 {
+    match function {
+        Function::Silu => x * sigmoid(x),
+        Function::ReluSquared => x.clamp(0.0, f32::INFINITY) * x,
+        Function::SoftCap(cap) => cap * (x / cap).tanh(),
+        Function::SignedRoot if x == 0.0 => 0.0,
+        Function::SignedRoot => x.abs().max(1e-6).sqrt() * x.signum(),
+    }
 }
 
 pub(super) fn route(logits: &[f32], count: usize, normalise: bool) -> Vec<f32> {
-    let mut routes = top_k(logits, count);
+    softmax_shares(logits, top_k(logits, count), normalise)
+}
+
+/// Turns the logits in `routes` into shares.
+fn softmax_shares(logits: &[f32], mut routes: Vec<f32>, normalise: bool) -> Vec<f32> {
     let peak = routes[0];
     let (pool, stride) = if normalise { (&routes[..], 2) } else { (logits, 1) };
     let total: f32 = pool.iter().step_by(stride).map(|logit| (logit - peak).exp()).sum();
@@ -106,16 +133,59 @@ pub(super) fn route(logits: &[f32], count: usize, normalise: bool) -> Vec<f32> {
 }
 
 pub(crate) fn route_sigmoid(logits: &[f32], bias: &[f32], count: usize, normalise: bool) -> Vec<f32> {
-    let scores = Vec::from_iter(logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())));
-    let ranked = top_k(&Vec::from_iter(scores.iter().zip(bias).map(|(score, bias)| score + bias)), count);
+    route_groups(logits, Some(bias), count, normalise, [1, 1])
+}
+
+pub(crate) fn route_groups(
+    logits: &[f32],
+    bias: Option<&[f32]>,
+    count: usize,
+    normalise: bool,
+    [kept_groups, groups]: [usize; 2],
+) -> Vec<f32> {
+    let mut ratings = match bias {
+        Some(bias) => Vec::from_iter(logits.iter().zip(bias).map(|(&logit, bias)| sigmoid(logit) + bias)),
+        None => logits.to_vec(),
+    };
+    if kept_groups < groups {
+        let size = logits.len() / groups;
+        let counted = if bias.is_some() { 2 } else { 1 };
+        let rate = |group: &[f32]| top_k(group, counted).iter().step_by(2).sum();
+        let kept = top_k(&Vec::from_iter(ratings.chunks(size).map(rate)), kept_groups);
+        let is_left_out = |group: usize| kept.chunks(2).all(|pair| pair[1] as usize != group);
+        ratings.chunks_mut(size).enumerate().filter(|it| is_left_out(it.0)).for_each(|it| it.1.fill(f32::NEG_INFINITY));
+    }
+    let ranked = top_k(&ratings, count);
+    if bias.is_none() {
+        return softmax_shares(logits, ranked, normalise);
+    }
     let chosen = || ranked.chunks(2).map(|pair| pair[1] as usize);
     // All the scores may be zero.
-    let total = if normalise { chosen().map(|expert| scores[expert]).sum::<f32>() + 1e-20 } else { 1.0 };
-    chosen().flat_map(|expert| [scores[expert] / total, expert as f32]).collect()
+    let total = if normalise { chosen().map(|expert| sigmoid(logits[expert])).sum::<f32>() + 1e-20 } else { 1.0 };
+    chosen().flat_map(|expert| [sigmoid(logits[expert]) / total, expert as f32]).collect()
+}
+
+/// Fills `out` as [`SelectBlocks`](crate::graph::SelectBlocks) says.
+pub(crate) fn best_blocks(scores: &[f32], out: &mut [f32]) {
+    let mut blocks = Vec::from_iter(0..scores.len());
+    if blocks.len() > out.len() {
+        blocks.select_nth_unstable_by(out.len(), |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
+        blocks.truncate(out.len());
+        blocks.sort_unstable();
+    }
+    out.fill(0.0);
+    out.iter_mut().zip(blocks).for_each(|(out, block)| *out = block as f32);
+}
+
+pub(crate) fn adjust(products: &mut [f32], adjustment: Adjustment, row: &[f32]) {
+    match adjustment {
+        Adjustment::Bias(_) => products.iter_mut().zip(row).for_each(|(product, bias)| *product += bias),
+        Adjustment::Gain(_) => products.iter_mut().zip(row).for_each(|(product, gain)| *product *= gain),
+    }
 }
 
 /// One token through its experts.
-pub(super) fn mixture(x: &[f32], routes: &[f32], [gate, up, down]: &[Matrix; 3], experts: Experts) -> Vec<f32> {
+pub(super) fn mixture(x: &[f32], routes: &[f32], stacks: &Stacks, experts: Experts) -> Vec<f32> {
     let mut sums = vec![0.0; experts.down.rows / experts.count];
     for &[share, number] in routes.as_chunks().0 {
         let Some(index) = (number as usize).checked_sub(experts.first).filter(|&it| it < experts.count) else {
@@ -125,7 +195,11 @@ pub(super) fn mixture(x: &[f32], routes: &[f32], [gate, up, down]: &[Matrix; 3],
             let rows = stack.weight.rows / experts.count;
             matmul(x, stack, index * rows..(index + 1) * rows)
         };
-        let out = times(&gated(&times(x, gate), &times(x, up), experts.activation), down);
+        let mut inner = [times(x, &stacks.gate), times(x, &stacks.up)].concat();
+        stacks.inner.iter().for_each(|(adjustment, table)| adjust(&mut inner, *adjustment, &table.row(index)));
+        let (gate, up) = inner.split_at(experts.down.columns);
+        let mut out = times(&gated(gate, up, experts.activation), &stacks.down);
+        stacks.outer.iter().for_each(|(adjustment, table)| adjust(&mut out, *adjustment, &table.row(index)));
         sums.iter_mut().zip(out).for_each(|(sum, out)| *sum += share * out);
     }
     sums

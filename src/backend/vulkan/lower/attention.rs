@@ -10,11 +10,11 @@ use crate::{
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
             steps::{Attention, NewHeads},
-            variants::{Problem, Variant},
+            variants::{MATRIX_VALUE_SLICE, Problem, Variant},
         },
     },
     error::require,
-    graph::Heads,
+    graph::{Attend, AttentionForm},
 };
 
 /// How one span is shared among workgroups.
@@ -30,13 +30,18 @@ struct Work {
 
 impl Lowering<'_> {
     pub(super) fn attend(&mut self, attention: &Attention) -> Result<()> {
-        let shards = self.cache(attention.heads, attention.cache)?;
+        let attend = &attention.attend;
+        let shards = self.cache(attend.heads, attend.cache)?;
+        if shards.len() == 1 && attend.blocks.is_some() {
+            // Each token sees keys of its own.
+            return self.attend_run(attention, SpanRun { first_token: 0, tokens: 1, spans: self.tokens }, &shards);
+        }
         if shards.len() == 1 {
             return self.span_runs().into_iter().try_for_each(|run| self.attend_run(attention, run, &shards));
         }
         // Each shard gives a partial result, and only the kernels for decoding have those. So every token
         // counts as a span of its own, and they go as many at a time as the partial results have room for.
-        let together = self.room_for_partials(attention.heads) / shards.len();
+        let together = self.room_for_partials(attend) / shards.len();
         require!(
             together > 0,
             "a cache in {} shards is too large for this device; lower the context size",
@@ -50,19 +55,22 @@ impl Lowering<'_> {
     }
 
     /// For how many tokens, each in one split.
-    fn room_for_partials(&self, heads: Heads) -> usize {
-        self.layout.partials.len().saturating_sub(BUFFER_ALIGNMENT) / (heads.queries * (4 * heads.size + 8))
+    fn room_for_partials(&self, attend: &Attend) -> usize {
+        let bytes = attend.heads.queries * (4 * attend.value_size() + 8);
+        self.layout.partials.len().saturating_sub(BUFFER_ALIGNMENT) / bytes
     }
 
-    fn share_span(&mut self, heads: Heads, SpanRun { tokens, spans, .. }: SpanRun, shards: usize) -> Work {
-        let variant = (self.choose)(Problem::Attention { heads, cache_type: self.bindings.cache_type, tokens });
+    fn share_span(&mut self, attend: &Attend, SpanRun { tokens, spans, .. }: SpanRun, shards: usize) -> Work {
+        let heads = attend.heads;
+        let cache_type = self.bindings.cache_type;
+        let variant = (self.choose)(Problem::Attention { heads, latent: attend.form.latent, cache_type, tokens });
         let group = heads.queries / heads.keys;
         let blocks = |queries: u32| heads.keys * (tokens * group).div_ceil(queries as usize);
         match (variant, self.hardware.matrices) {
             (Variant::Attend { workgroup, lanes, queries, depth, split }, _) => {
                 let teams = workgroup / lanes;
                 let wanted = self.hardware.busy_invocations() / (spans * blocks(queries) * lanes as usize);
-                let room = self.room_for_partials(heads) / (spans * tokens * shards);
+                let room = self.room_for_partials(attend) / (spans * tokens * shards);
                 let splits =
                     wanted.clamp(1, self.hardware.most_key_splits()).next_multiple_of(teams as usize).min(room);
                 let splits = if split { splits.max(1) } else { 1 };
@@ -79,36 +87,61 @@ impl Lowering<'_> {
             (Variant::AttendCooperative { subgroups, depth }, Some(shape)) => {
                 let kernel = self.cooperative(variant.shader(), subgroups, shape);
                 let kernel = kernel.with(Constant::Lanes, self.hardware.widest_team() / shape.m);
-                Work { kernel, groups: blocks(subgroups * shape.m), splits: 1, is_split: false, depth }
+                let groups = blocks(subgroups * shape.m) * attend.value_size().div_ceil(MATRIX_VALUE_SLICE);
+                Work { kernel, groups, splits: 1, is_split: false, depth }
             }
             _ => unreachable!("{variant} is no candidate for attention"),
         }
     }
 
     fn attend_run(&mut self, attention: &Attention, run: SpanRun, shards: &[Cache]) -> Result<()> {
-        let &Attention { q, new_heads, heads, cache, out } = attention;
+        let &Attention { ref attend, new_heads, out } = attention;
+        let &Attend { q, blocks, heads, form, cache, .. } = attend;
+        let AttentionForm { latent, sinks, soft_cap, temperature, block_rows } = form;
+        let value_size = attend.value_size();
         let SpanRun { first_token, tokens, spans } = run;
-        let Work { kernel, groups, splits, is_split, depth } = self.share_span(heads, run, shards.len());
+        let Work { kernel, groups, splits, is_split, depth } = self.share_span(attend, run, shards.len());
         let window = heads.window.unwrap_or(0);
+        let seen_blocks = blocks.map_or(0, |blocks| self.graph.width(blocks));
         let sized = |kernel: Kernel| {
-            kernel.with(Constant::HeadSize, heads.size).with(Constant::Depth, depth).with(Constant::Window, window)
+            kernel
+                .with(Constant::ValueSize, value_size)
+                .with(Constant::Depth, depth)
+                .with(Constant::Window, window)
+                .with(Constant::BlockRows, blocks.map_or(0, |_| block_rows))
+                .with(Constant::SeenBlocks, seen_blocks)
         };
-        let kernel = sized(self.caching(kernel, heads, cache)).with(Constant::Group, heads.queries / heads.keys);
+        let kernel = sized(self.caching(kernel, heads, cache))
+            .with(Constant::HeadSize, heads.size)
+            .with(Constant::Group, heads.queries / heads.keys)
+            .with_extras([sinks.is_some(), soft_cap.is_some(), temperature.is_some()]);
 
         let rows = spans * tokens * heads.queries;
         let partial_rows = shards.len() * splits * rows;
         let out = vec![self.value(out)?];
         let outputs = match is_split {
-            true => self.divide(&self.layout.partials, partial_rows * 4 * heads.size, partial_rows * 8)?,
+            true => self.divide(&self.layout.partials, partial_rows * 4 * value_size, partial_rows * 8)?,
             false => out.clone(),
         };
         let epsilon = new_heads.map_or(0.0, |new| new.norms[0].epsilon);
+        let (beta, period) = temperature.unwrap_or((0.0, 1));
+        let most_seen = blocks.map_or(usize::MAX, |_| (seen_blocks + 1) * block_rows);
+        let most_seen = most_seen.min(heads.cache_rows(self.bindings.context, 1));
         for (shard, Cache { keys, values }) in shards.iter().enumerate() {
-            let parameters =
-                parameters![tokens, splits, heads.scale * LOG2_E, epsilon, first_token, groups, rows, shard];
-            let inputs = vec![self.value(q)?, keys.clone(), values.clone(), self.step()?];
+            let parameters = [
+                parameters![tokens, splits, heads.scale * LOG2_E, epsilon, first_token, groups, rows, shard],
+                parameters![soft_cap.unwrap_or(0.0) * LOG2_E, beta, period],
+            ]
+            .concat();
+            let values = if latent.is_some() { keys } else { values };
+            let mut inputs = vec![self.value(q)?, keys.clone(), values.clone(), self.step()?];
+            match (blocks, sinks) {
+                (Some(blocks), _) => inputs.push(self.value(blocks)?),
+                (_, Some(_)) => inputs.push(self.vector(sinks)?.0),
+                (None, None) => {}
+            }
             let mut dispatch = Dispatch::new(kernel.clone(), spans * groups, parameters, inputs, outputs.clone());
-            dispatch.cost = (2 * rows * heads.size * heads.cache_rows(self.bindings.context, 1)) as f64;
+            dispatch.cost = (2 * rows * heads.size * most_seen) as f64;
             if let Some(NewHeads { k, norms, rotation }) = new_heads {
                 // As new_heads.glsl binds them.
                 let (query_gains, format) = self.gains(Some(norms[0]))?;
@@ -121,7 +154,7 @@ impl Lowering<'_> {
             self.push(dispatch);
         }
         if is_split {
-            let (kernel, groups) = self.per_item("merge_splits", rows * heads.size / 4);
+            let (kernel, groups) = self.per_item("merge_splits", rows * value_size / 4);
             let parameters = parameters![tokens, splits, rows, first_token, heads.queries, shards.len()];
             let inputs = [outputs, vec![self.step()?]].concat();
             self.push(Dispatch::new(sized(self.sharded(kernel, cache)), groups, parameters, inputs, out));

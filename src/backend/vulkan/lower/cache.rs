@@ -8,7 +8,7 @@ use crate::{
         vulkan::{
             fuse::CacheWrites,
             kernel::{Constant, Dispatch, Kernel, parameters},
-            steps::{Adjustment, Rotation, Target},
+            steps::{Preparation, Rotation, Target},
         },
     },
     graph::{Heads, Value},
@@ -59,21 +59,24 @@ impl Lowering<'_> {
     pub(super) fn finish_heads(
         &mut self,
         parts: &[(Value, Target)],
-        adjustment: Adjustment,
+        preparation: Preparation,
         rotation: Rotation,
         heads: Heads,
         cache: usize,
     ) -> Result<()> {
-        let (operation, vectors, epsilon): (u32, Result<Vec<_>>, _) = match adjustment {
-            Adjustment::None => (0, Ok(Vec::new()), 0.0),
-            Adjustment::Biases(biases) => (1, biases.iter().map(|&bias| self.vector(Some(bias))).collect(), 0.0),
-            Adjustment::Norms(norms) => {
+        let (operation, vectors, epsilon): (u32, Result<Vec<_>>, _) = match preparation {
+            Preparation::None => (0, Ok(Vec::new()), 0.0),
+            Preparation::Biases(biases) => (1, biases.iter().map(|&bias| self.vector(Some(bias))).collect(), 0.0),
+            Preparation::Norms(norms) => {
                 let whole_rows = norms.iter().any(|norm| norm.gain.columns != heads.size);
                 (
                     2 + u32::from(whole_rows),
                     norms.iter().map(|&norm| self.gains(Some(norm))).collect(),
                     norms[0].epsilon,
                 )
+            }
+            Preparation::AllNorms(norms) => {
+                (2, norms.iter().map(|&norm| self.gains(Some(norm))).collect(), norms[0].epsilon)
             }
         };
         let (matrices, formats): (Vec<_>, Vec<_>) = vectors?.into_iter().unzip();
@@ -86,6 +89,7 @@ impl Lowering<'_> {
             .with(Constant::CacheBits, written.bits())
             .with(Constant::Group, heads.queries / heads.keys)
             .with(Constant::Operation, operation)
+            .with_extras([matches!(preparation, Preparation::AllNorms(_))])
             .with(Constant::VectorFormat, formats.first().copied().unwrap_or(0));
         let raw = |part: usize| self.or_step(parts.get(part).map(|part| part.0));
         let inputs = vec![raw(0)?, raw(1)?, self.value(rotation.angles)?, self.step()?, raw(2)?];
@@ -98,14 +102,15 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn store(&mut self, k: Value, v: Value, heads: Heads, cache: usize) -> Result<()> {
+    pub(super) fn store(&mut self, k: Value, v: Option<Value>, heads: Heads, cache: usize) -> Result<()> {
         let span = if self.bindings.cache_type == CacheType::F16 { 2 } else { 32 };
         let (kernel, groups) = self.per_item("store_cache", self.tokens * heads.cache_width() / span);
-        let kernel = self.caching(kernel, heads, cache);
-        let inputs = vec![self.value(k)?, self.value(v)?, self.step()?];
+        let kernel = self.caching(kernel, heads, cache).with_extras([v.is_none()]);
+        let inputs = vec![self.value(k)?, self.or_step(v)?, self.step()?];
         for (shard, Cache { keys, values }) in self.cache(heads, cache)?.into_iter().enumerate() {
             let parameters = parameters![self.tokens, shard];
-            self.push(Dispatch::new(kernel.clone(), groups, parameters, inputs.clone(), vec![keys, values]));
+            let outputs = [keys].into_iter().chain(v.map(|_| values)).collect();
+            self.push(Dispatch::new(kernel.clone(), groups, parameters, inputs.clone(), outputs));
         }
         Ok(())
     }

@@ -5,8 +5,8 @@ use super::{
     Lowering,
     convert::Input,
     pieces::paired,
-    product::{Job, Operation},
-    small::Pointwise,
+    product::{Job, Operation, Table},
+    router::UNGROUPED,
 };
 use crate::{
     Result,
@@ -14,12 +14,12 @@ use crate::{
         Buffer,
         vulkan::{
             kernel::{Constant, Dispatch, Kernel, parameters},
-            scratch::most_slots,
+            scratch::{gates_in_product, most_slots},
             steps::{Mixture, Outlet, Router},
             variants::{MAX_VECTOR_TOKENS, Problem},
         },
     },
-    graph::{Experts, Weight},
+    graph::{Experts, Value, Weight},
 };
 
 // As in product.glsl.
@@ -27,6 +27,7 @@ const BY_PICK: u32 = 1;
 const BY_EXPERT: u32 = 2;
 const BY_LOGITS: u32 = 3;
 const ALL_PICKS: u32 = 4;
+const BY_HEAD: u32 = 5;
 
 /// How the rows of a product find their experts.
 #[derive(Clone)]
@@ -50,6 +51,8 @@ enum Role {
     EachPick,
     /// From a row for each pick to their sum for each token.
     Mix,
+    /// Like `EachPick`, but the picks are the heads, and need no routes.
+    EachHead,
 }
 
 impl Routing {
@@ -106,41 +109,48 @@ impl Lowering<'_> {
     }
 
     fn gate_and_up(&mut self, mixture: &Mixture, routing: &Routing, hidden: &Buffer) -> Result<()> {
-        let Experts { gate, up, down, activation, .. } = mixture.experts;
-        // One kernel reads one format.
-        let fused = gate.dtype == up.dtype;
+        let Experts { gate, up, down, activation, inner, .. } = mixture.experts;
+        let fused = gates_in_product(&mixture.experts);
         let role = match mixture.router {
             Some(router) if fused && routing.decodes() && self.hardware.subgroup.is_some() => {
                 Role::RouteAndSpread(router)
             }
-            Some(router) => self.route(router, routing.used, routing.routes.clone()).map(|()| Role::Spread)?,
+            Some(router) => self.route(router, None, UNGROUPED, routing.routes.clone()).map(|()| Role::Spread)?,
             None => Role::Spread,
         };
         let x = self.input(mixture.x, mixture.norm)?;
-        let job = |operation| Job { routing: routing.in_role(role), ..Job::new(x.clone(), operation) };
+        let job = |operation, first_column| Job {
+            routing: routing.in_role(role),
+            table: inner.map(|adjustment| Table { adjustment, first_column }),
+            ..Job::new(x.clone(), operation)
+        };
         if fused {
             let pieces = paired(&self.pieces(gate, hidden.clone(), 0), &self.pieces(up, hidden.clone(), 0))?;
-            return self.run(&job(Operation::Gate(activation)), gate, 2 * down.columns, pieces.chunks(2));
+            return self.run(&job(Operation::Gate(activation), 0), gate, 2 * down.columns, pieces.chunks(2));
         }
-        let apart = self.divide(&self.layout.expert_outputs, hidden.len(), hidden.len())?;
-        for (stack, out) in [gate, up].into_iter().zip(&apart) {
-            self.run(&job(Operation::Store), stack, down.columns, self.pieces(stack, out.clone(), 0).chunks(1))?;
+        let mut apart = self.divide(&self.layout.expert_outputs, hidden.len(), hidden.len())?;
+        // An empty slot repeats the first, so the gates then gate themselves.
+        apart.truncate(if gate == up { 1 } else { 2 });
+        for ((stack, first_column), out) in [(gate, 0), (up, down.columns)].into_iter().zip(&apart) {
+            let pieces = self.pieces(stack, out.clone(), 0);
+            self.run(&job(Operation::Store, first_column), stack, down.columns, pieces.chunks(1))?;
         }
-        self.pointwise(Pointwise::Gate(activation), apart, hidden.clone());
+        self.gate(activation, apart, hidden.clone());
         Ok(())
     }
 
     fn down(&mut self, hidden: Input, routing: &Routing, outlet: Outlet) -> Result<()> {
-        let Experts { down, first, count, .. } = routing.experts;
+        let Experts { down, first, count, outer, .. } = routing.experts;
+        let table = outer.map(Table::whole);
         let width = self.graph.width(outlet.out);
         let out = self.value(outlet.out)?;
         // A dispatch reads one shard, so it can mix only if that has every expert.
         if routing.decodes() && self.bindings.weights[&down.id].len() == 1 {
-            let job = Job { routing: routing.in_role(Role::Mix), ..Job::draining(hidden, outlet) };
+            let job = Job { routing: routing.in_role(Role::Mix), table, ..Job::draining(hidden, outlet) };
             return self.run(&job, down, width, self.pieces(down, out, 0).chunks(1));
         }
         let outputs = self.scratch(&self.layout.expert_outputs)?.slice(0, 4 * routing.picks() * width)?;
-        let job = Job { routing: routing.in_role(Role::EachPick), ..Job::new(hidden, Operation::Store) };
+        let job = Job { routing: routing.in_role(Role::EachPick), table, ..Job::new(hidden, Operation::Store) };
         self.run(&job, down, width, self.pieces(down, outputs.clone(), 0).chunks(1))?;
 
         let (kernel, groups) = self.per_item("mix_experts", self.tokens * width);
@@ -154,31 +164,17 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Routing in a dispatch of its own.
-    pub(super) fn route(&mut self, router: Router, used: usize, routes: Buffer) -> Result<()> {
-        let (kernel, groups) = self.per_row("route", self.tokens, 0);
-        let kernel = self.routing_by(kernel, router).with(Constant::Group, used);
-        let logits = self.value(router.logits)?;
-        self.push(Dispatch::new(kernel, groups, parameters![self.tokens], vec![logits], vec![routes]));
-        Ok(())
-    }
-
-    pub(super) fn route_sigmoid(&mut self, router: Router, bias: Weight, used: usize, routes: Buffer) -> Result<()> {
-        let (bias, format) = self.vector(Some(bias))?;
-        let (kernel, groups) = self.per_row("route_sigmoid", self.tokens, 0);
-        let kernel = self.routing_by(kernel, router).with(Constant::Group, used).with(Constant::VectorFormat, format);
-        let inputs = vec![self.value(router.logits)?, bias];
-        self.push(Dispatch::new(kernel, groups, parameters![self.tokens], inputs, vec![routes]));
-        Ok(())
-    }
-
-    /// Sets what router.glsl needs.
-    fn routing_by(&self, kernel: Kernel, router: Router) -> Kernel {
-        kernel.with(Constant::Experts, self.graph.width(router.logits)).with(Constant::Normalise, router.normalise)
+    /// A product for each head is a mixture in which every token picks them all.
+    pub(super) fn product_by_head(&mut self, x: Value, weight: Weight, heads: usize, out: Buffer) -> Result<()> {
+        let experts = Experts::new(weight, weight, weight, heads);
+        let routing = Routing { experts, routes: self.step()?, tokens: self.tokens, used: heads, role: Role::EachHead };
+        let input = Input { rows: self.value(x)?, value: None, norm: None };
+        let job = Job { routing: Some(routing), ..Job::new(input, Operation::Store) };
+        self.run(&job, weight, weight.rows / heads, self.pieces(weight, out, 0).chunks(1))
     }
 
     pub(super) fn routed(&mut self, kernel: Kernel, routing: &Routing, tile_tokens: usize) -> Result<Routed> {
-        let picks_a_row = if matches!(routing.role, Role::EachPick) { 1 } else { routing.used };
+        let picks_a_row = if matches!(routing.role, Role::EachPick | Role::EachHead) { 1 } else { routing.used };
         let kernel = kernel.with(Constant::Group, picks_a_row);
         let routed = |kernel: Kernel, mode: u32, input, slots| Routed {
             kernel: kernel.with(Constant::Routing, mode),
@@ -188,6 +184,10 @@ impl Lowering<'_> {
         Ok(match routing.role {
             Role::RouteAndSpread(router) => {
                 routed(self.routing_by(kernel, router), BY_LOGITS, self.value(router.logits)?, routing.picks())
+            }
+            Role::EachHead => {
+                let slots = routing.used * routing.tokens.next_multiple_of(tile_tokens);
+                routed(kernel.with(Constant::Experts, routing.used), BY_HEAD, routing.routes.clone(), slots)
             }
             Role::Mix => routed(kernel, ALL_PICKS, routing.routes.clone(), routing.tokens),
             Role::Spread | Role::EachPick if tile_tokens == 1 => {

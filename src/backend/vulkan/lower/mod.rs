@@ -1,12 +1,16 @@
 //! Turns fused steps into dispatches. It touches no Vulkan object.
 
 mod attention;
+mod blocks;
 mod cache;
 mod convert;
 mod convolution;
 mod mixture;
 mod pieces;
+mod pointwise;
 mod product;
+mod recurrence;
+mod router;
 mod shape;
 mod small;
 
@@ -67,11 +71,13 @@ pub(super) fn lower(
         match *step {
             Fused::Node(value) => it.node(value)?,
             Fused::Product(ref product) => it.product(product)?,
-            Fused::Norm { x, norm, outlet } => it.norm(x, norm, outlet)?,
+            Fused::Norm { x, norm, outlet, last_gain } => it.norm(x, norm, outlet, last_gain)?,
+            Fused::Pointwise(ref pointwise) => it.pointwise(pointwise)?,
+            Fused::Join(ref join) => it.join(join)?,
             Fused::Mixture(ref mixture) => it.mixture(mixture)?,
             Fused::Convolution(ref convolution) => it.convolution(convolution)?,
-            Fused::FinishHeads { ref parts, adjustment, rotation, heads, cache } => {
-                it.finish_heads(parts, adjustment, rotation, heads, cache)?
+            Fused::FinishHeads { ref parts, preparation, rotation, heads, cache } => {
+                it.finish_heads(parts, preparation, rotation, heads, cache)?
             }
             Fused::Store { k, v, heads, cache } => it.store(k, v, heads, cache)?,
             Fused::Attend(ref attention) => it.attend(attention)?,

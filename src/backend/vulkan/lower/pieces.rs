@@ -12,6 +12,9 @@ use crate::{
     graph::Weight,
 };
 
+/// In a `Matrix` of product.glsl.
+pub(super) const RECORD_WORDS: usize = 6;
+
 /// Rows of one weight that lie together, and where their sums go.
 pub(super) struct Piece {
     pub weight: Weight,
@@ -63,7 +66,7 @@ pub(super) fn matrix_table(
         table.extend(parameters![binding_offset(matrix), rows.len(), rows.start, width, tiles, *flags]);
         tiles = if gated { rows.len().div_ceil(tile_pairs) } else { tiles + rows.len().div_ceil(2 * tile_pairs) };
     }
-    table.resize(6 * MATRIX_SLOTS as usize, u32::MAX);
+    table.resize(RECORD_WORDS * MATRIX_SLOTS as usize, u32::MAX);
     (tiles, table)
 }
 

@@ -3,6 +3,7 @@
 use super::{
     Lowering,
     pieces::{binding_offset, row_alignment},
+    router::UNGROUPED,
 };
 use crate::{
     Result,
@@ -14,16 +15,8 @@ use crate::{
             steps::{Outlet, Rotation, Router},
         },
     },
-    graph::{Activation, Norm, Op, Pairing, Value, Weight},
+    graph::{Norm, Op, Pairing, Value, Weight},
 };
-
-pub(super) enum Pointwise {
-    Add,
-    Gate(Activation),
-    Bias { columns: usize, format: u32 },
-    Scale(f32),
-    Multiply,
-}
 
 impl Lowering<'_> {
     pub(super) fn node(&mut self, value: Value) -> Result<()> {
@@ -36,16 +29,6 @@ impl Lowering<'_> {
             }
             Op::Embed { table, first, .. } => self.embed(table, first, &out)?,
             Op::TopK { x, count } => self.top_k(x, count, out)?,
-            Op::Add { a, b } => self.pointwise(Pointwise::Add, vec![self.value(a)?, self.value(b)?], out),
-            Op::Multiply { a, b } => self.pointwise(Pointwise::Multiply, vec![self.value(a)?, self.value(b)?], out),
-            Op::Gated { gate, up, activation } => {
-                self.pointwise(Pointwise::Gate(activation), vec![self.value(gate)?, self.value(up)?], out)
-            }
-            Op::Scale { x, factor } => self.pointwise(Pointwise::Scale(factor), vec![self.value(x)?], out),
-            Op::Bias { x, bias } => {
-                let (bias, format) = self.vector(Some(bias))?;
-                self.pointwise(Pointwise::Bias { columns: width, format }, vec![self.value(x)?, bias], out);
-            }
             Op::Angles { divisors, magnitude, .. } => {
                 let (table, (divisors, format)) = (self.scratch(&self.layout.tables[&value])?, self.vector(divisors)?);
                 let (kernel, groups) = self.per_item("angles", tokens * width / 2);
@@ -59,49 +42,52 @@ impl Lowering<'_> {
                 let inputs = vec![self.value(x)?, self.value(x)?, self.value(angles)?];
                 self.push(Dispatch::new(kernel, groups, parameters![tokens, width], inputs, vec![out]));
             }
-            Op::Route { x, count, normalise } => self.route(Router { logits: x, normalise }, count, out)?,
-            Op::RouteSigmoid { x, bias, count, normalise } => {
-                self.route_sigmoid(Router { logits: x, normalise }, bias, count, out)?
+            Op::Route { x, normalise, .. } => self.route(Router { logits: x, normalise }, None, UNGROUPED, out)?,
+            Op::RouteSigmoid { x, bias, normalise, .. } => {
+                self.route(Router { logits: x, normalise }, Some(bias), UNGROUPED, out)?
             }
+            Op::RouteGroups { x, bias, normalise, groups, kept_groups, .. } => {
+                self.route(Router { logits: x, normalise }, bias, [kept_groups, groups], out)?
+            }
+            Op::Reduce { x, each, times } => self.reduce(x, [each, times], out)?,
+            Op::MatMulHeads { x, weight, heads } => self.product_by_head(x, weight, heads, out)?,
+            Op::SelectBlocks(select) => self.select_blocks(select, out)?,
+            Op::Recur(recurrence) => self.recurrence(recurrence, out)?,
+            // Compiling refuses it. Only a survey of a whole model's kernels gets here.
+            Op::EmbedNgrams { .. } => {}
             Op::Convolve { .. }
             | Op::RmsNorm { .. }
             | Op::MatMul { .. }
             | Op::Attention { .. }
-            | Op::Mixture { .. } => {
-                unreachable!("fusion gives these steps of their own")
-            }
+            | Op::Attend(_)
+            | Op::Mixture { .. }
+            | Op::AdjustedMixture { .. }
+            | Op::Add { .. }
+            | Op::Multiply { .. }
+            | Op::Gated { .. }
+            | Op::Scale { .. }
+            | Op::Bias { .. }
+            | Op::Gain { .. }
+            | Op::Map { .. }
+            | Op::Broadcast { .. }
+            | Op::Join { .. } => unreachable!("fusion gives these steps of their own"),
         }
         Ok(())
     }
 
-    pub(super) fn norm(&mut self, x: Value, norm: Norm, Outlet { scale, residual, out }: Outlet) -> Result<()> {
-        let (runs, (gains, format)) = (self.tokens * self.graph.width(x) / norm.gain.columns, self.gains(Some(norm))?);
+    pub(super) fn norm(&mut self, x: Value, norm: Norm, outlet: Outlet, last_gain: Option<Weight>) -> Result<()> {
+        let runs_a_row = self.graph.width(x) / norm.gain.columns;
+        let runs = self.tokens * runs_a_row;
+        let (gains, format) = self.gains(Some(norm))?;
         let (kernel, groups) = self.per_row("rms_norm", runs, norm.gain.columns);
-        let kernel = kernel.with(Constant::VectorFormat, format).with(Constant::Operation, residual.is_some());
-        let inputs = vec![self.value(x)?, gains, self.or_step(residual)?];
-        self.push(Dispatch::new(
-            kernel,
-            groups,
-            parameters![runs, norm.epsilon, scale],
-            inputs,
-            vec![self.value(out)?],
-        ));
+        let kernel = kernel
+            .with(Constant::VectorFormat, format)
+            .with(Constant::Operation, outlet.residual.is_some())
+            .with_extras([last_gain.is_some()]);
+        let parameters = parameters![runs, norm.epsilon, outlet.scale, runs_a_row];
+        let inputs = vec![self.value(x)?, gains, self.or_step(outlet.residual)?, self.vector(last_gain)?.0];
+        self.push(Dispatch::new(kernel, groups, parameters, inputs, vec![self.value(outlet.out)?]));
         Ok(())
-    }
-
-    pub(super) fn pointwise(&mut self, operation: Pointwise, inputs: Vec<Buffer>, out: Buffer) {
-        let (kernel, groups) = self.per_item("pointwise", out.len() / 4);
-        let (number, kernel, factor): (u32, _, f32) = match operation {
-            Pointwise::Add => (0, kernel, 1.0),
-            Pointwise::Gate(activation) => (1, kernel.activating(activation), 1.0),
-            Pointwise::Bias { columns, format } => {
-                (2, kernel.with(Constant::Columns, columns).with(Constant::VectorFormat, format), 1.0)
-            }
-            Pointwise::Scale(factor) => (3, kernel, factor),
-            Pointwise::Multiply => (4, kernel, 1.0),
-        };
-        let parameters = parameters![out.len() / 4, factor];
-        self.push(Dispatch::new(kernel.with(Constant::Operation, number), groups, parameters, inputs, vec![out]));
     }
 
     pub(super) fn rotating(&self, kernel: Kernel, rotation: Rotation) -> Kernel {
