@@ -85,7 +85,7 @@ fn modules() -> Result<Vec<Module>> {
 }
 
 fn is_quantised(format: &str) -> bool {
-    !["F32", "F16", "BF16"].contains(&format)
+    !["F32", "F16", "BF16", "F8_E4M3"].contains(&format)
 }
 
 fn stems(folder: &Path, extension: &str) -> Result<Vec<String>> {

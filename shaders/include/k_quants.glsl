@@ -1,4 +1,4 @@
-// What Q2_K to Q5_K share. A unit's runs come from the same 16 bytes, and lie 32 columns apart.
+// What Q2_K to Q5_K and TQ2_0 share. A unit's runs come from the same 16 bytes, and lie 32 columns apart.
 const bool SIGNED_QUANTS = false;
 
 uint run_column(uint unit, uint run) {

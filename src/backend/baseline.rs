@@ -56,5 +56,6 @@ fn has_format(dtype: DType) -> bool {
         Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 => true,
         Q2_K | Q3_K | Q4_K | Q5_K | Q6_K => true,
         IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S | IQ1_M => true,
+        NVFP4 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0 | F8_E4M3 => false,
     }
 }

@@ -33,6 +33,7 @@ pub(crate) fn list(part: &Part, index: usize) -> Result<Vec<Listed>> {
             Dtype::F32 => Some(DType::F32),
             Dtype::F16 => Some(DType::F16),
             Dtype::BF16 => Some(DType::BF16),
+            Dtype::F8_E4M3 => Some(DType::F8_E4M3),
             _ => None,
         };
         // Some take less than a byte, but any eight weights fill whole bytes.

@@ -244,6 +244,6 @@ fn check_matrix(Weight { dtype, rows, columns, .. }: Weight) -> Result<()> {
 }
 
 fn check_vector(Weight { dtype, rows, .. }: Weight) -> Result<()> {
-    require!(rows == 1 && dtype.is_float(), "a vector must be one row of F32, F16 or BF16, not {rows} of {dtype}");
+    require!(rows == 1 && dtype.suits_vectors(), "a vector must be one row of F32, F16 or BF16, not {rows} of {dtype}");
     Ok(())
 }

@@ -8,6 +8,7 @@ mod legacy;
 pub(crate) mod microscaling;
 mod random;
 mod shader_tables;
+pub(crate) mod ternary;
 
 use std::fmt;
 
@@ -102,6 +103,18 @@ formats! {
     IQ1_M = 29: 256 in 56, iq::iq1_m;
     /// A 4-bit float a weight, with a power of two for every 32.
     MXFP4 = 39: 32 in 17, microscaling::mxfp4;
+    /// A 4-bit float a weight, with an 8-bit float as the scale of every 16.
+    NVFP4 = 40: 64 in 36, microscaling::nvfp4;
+    /// -1, 0 or 1 a weight, five to a byte, with a scale for every 256.
+    TQ1_0 = 34: 256 in 54, ternary::tq1_0;
+    /// -1, 0 or 1 a weight, four to a byte, with a scale for every 256.
+    TQ2_0 = 35: 256 in 66, ternary::tq2_0;
+    /// A sign a weight, with a scale for every 128.
+    Q1_0 = 41: 128 in 18, ternary::q1_0;
+    /// -1, 0, 1 or 2 a weight, with a scale for every 64.
+    Q2_0 = 42: 64 in 18, ternary::q2_0;
+    /// An 8-bit float with 4 bits of exponent. It reaches 448, and has no infinity.
+    F8_E4M3 = 43: 1 in 1, float::eight_bits;
 }
 
 impl DType {
@@ -127,6 +140,11 @@ impl DType {
 
     pub(crate) fn is_float(self) -> bool {
         self.block_weights() == 1
+    }
+
+    /// Whether gains, biases and other vectors may have this format.
+    pub(crate) fn suits_vectors(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
     /// Whether it has a scale for every 16 weights, and not one for every 32.

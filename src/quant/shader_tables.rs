@@ -10,7 +10,7 @@ pub(crate) type Table = (usize, fn(usize) -> u32);
 
 /// Whether the format with this name has a scale for every 16 weights, and not one for every 32.
 pub(crate) fn has_fine_scales(format: &str) -> bool {
-    ["Q2_K", "Q3_K", "Q6_K", "IQ2_XS", "IQ2_S", "IQ1_M"].contains(&format)
+    ["Q2_K", "Q3_K", "Q6_K", "IQ2_XS", "IQ2_S", "IQ1_M", "NVFP4"].contains(&format)
 }
 
 /// The table of the format with this name, if it has one.

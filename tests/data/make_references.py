@@ -1,7 +1,7 @@
 """Writes the expected values in this folder, with implementations that share nothing with vkinfer.
 
-Name the files to write, or none for all. `blocks.json` needs the `gguf` package, and `default_model.json` needs `torch`
-and `transformers` too.
+Name the files to write, or none for all. `blocks.json` needs the `gguf` package as llama.cpp 0.9.0 has it, and
+`default_model.json` needs `torch` and `transformers` too.
 """
 
 import json
@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent
 FORMATS = [
     *["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q5_K", "MXFP4"],
     *["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"],
+    *["NVFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "F8_E4M3"],
 ]
 SWEEP_BLOCKS = 2048
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

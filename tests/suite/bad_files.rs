@@ -91,7 +91,7 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
             edited(|it| it.tensor("blk.0.ffn_up.weight").shape.reverse()),
             &["blk.0.ffn_up.weight", "[512, 256]", "[256, 512]"],
         ),
-        (edited(|it| it.tensor("blk.0.ffn_up.weight").type_id = 34), &["blk.0.ffn_up.weight", "TQ1_0"]),
+        (edited(|it| it.tensor("blk.0.ffn_up.weight").type_id = 15), &["blk.0.ffn_up.weight", "Q8_K"]),
         (
             edited(|it| it.tensor("rope_freqs.weight").name = "blk.0.attn_sinks.weight".into()),
             &["blk.0.attn_sinks.weight", "no place"],

@@ -69,6 +69,11 @@ fn a_released_backend_is_given_nothing_that_came_later() {
         let refusal = finish(&mut example(&desk, "released_own_backend", &arguments), 1);
         assert_mentions(refusal.err, &[&format!("interpreter cannot compute {op}")]);
     }
+    for dtype in [DType::NVFP4, DType::TQ1_0, DType::TQ2_0, DType::Q1_0, DType::Q2_0, DType::F8_E4M3] {
+        desk.write("later.gguf", Tiny::new(&[dtype], true).gguf().bytes());
+        let refusal = finish(&mut example(&desk, "released_own_backend", &["later.gguf", "hi"]), 1);
+        assert_mentions(refusal.err, &["interpreter cannot compute", dtype.name()]);
+    }
 }
 
 #[test]

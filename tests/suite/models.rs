@@ -17,7 +17,8 @@ fn load(tiny: &Tiny, options: &vkinfer::LoadOptions) -> Model {
 
 #[test]
 fn the_cpu_follows_the_formulas() {
-    for tiny in [Tiny::new(DType::ALL, false), Tiny::usual()] {
+    // The model has 23 matrices.
+    for tiny in DType::ALL.chunks(23).map(|dtypes| Tiny::new(dtypes, false)).chain([Tiny::usual()]) {
         assert_close(&logits(&load(&tiny, &on_cpu()), &tokens(40)), &tiny.logits(&tokens(40)));
     }
 }

@@ -20,6 +20,8 @@ pub(super) trait Float {
 pub(super) struct F32;
 pub(super) struct F16;
 pub(super) struct BF16;
+#[allow(non_camel_case_types, reason = "named as in `DType`")]
+pub(super) struct F8_E4M3;
 
 impl Float for F32 {
     const BYTES: usize = 32;
@@ -45,6 +47,22 @@ impl Float for BF16 {
     #[inline(always)]
     fn widen<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
         s.widen_brains(bytes)
+    }
+}
+
+impl Float for F8_E4M3 {
+    const BYTES: usize = 8;
+
+    /// Its bits, moved into a half, stand for a 256th of its value. That holds for the subnormal ones too.
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, bytes: &[u8]) -> S::Floats {
+        let mut halves = [0u16; 8];
+        for (half, &byte) in halves.iter_mut().zip(&bytes[..8]) {
+            let code = u16::from(byte);
+            let nan = if code & 127 == 127 { 0x7e00 } else { 0 };
+            *half = (code & 128) << 8 | (code & 127) << 7 | nan;
+        }
+        s.mul(s.widen_halves(bytemuck::bytes_of(&halves)), s.splat(256.0))
     }
 }
 
@@ -87,7 +105,7 @@ fn tile<S: Simd, F: Float, const TOKENS: usize>(
     let [a, b, c, d] = rows.map(|row| row.chunks_exact(F::BYTES));
     for (eight, (((a, b), c), d)) in a.zip(b).zip(c).zip(d).enumerate() {
         // The next rows, in the order of their bytes.
-        for line in 0..ROWS * F::BYTES / 64 {
+        for line in 0..(ROWS * F::BYTES).div_ceil(64) {
             s.prefetch(rows[0], ROWS * (row_bytes + eight * F::BYTES) + 64 * line);
         }
         add_eight::<S, F, TOKENS>(s, [a, b, c, d], inputs, eight, &mut sums);

@@ -59,13 +59,22 @@ impl Product<'_> {
             };
         }
         by_format!(
-            F32 F16 BF16,
+            F32 F16 BF16 F8_E4M3,
             Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4
             IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS IQ1_S IQ1_M
+            NVFP4 TQ1_0 TQ2_0 Q1_0 Q2_0
         );
     }
 
     fn row_bytes(&self) -> usize {
         self.dtype.bytes(self.batch.columns)
     }
+}
+
+/// `items`, filled up with zeros.
+#[inline(always)]
+fn padded<T: Copy + Default, const N: usize>(items: &[T]) -> [T; N] {
+    let mut all = [T::default(); N];
+    all[..items.len()].copy_from_slice(items);
+    all
 }

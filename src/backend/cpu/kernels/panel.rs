@@ -7,7 +7,8 @@ use std::array::from_fn;
 
 use super::{
     BATCH_TOKENS, Batch, Product,
-    formats::{Format, Grain},
+    formats::{Format, Grain, LONGEST_BUNDLE},
+    padded,
     simd::{Kernel, Simd},
 };
 
@@ -34,6 +35,12 @@ impl<F: Format> Kernel for Panels<'_, F> {
                 let blocks = starts.map(|start| &panel[start + block * F::LAYOUT.bytes..][..F::LAYOUT.bytes]);
                 add_blocks::<S, F>(s, blocks, block, batch, sums);
             }
+            let rest = row_bytes % F::LAYOUT.bytes;
+            if F::BUNDLED && rest > 0 {
+                let bundles =
+                    starts.map(|start| padded::<_, LONGEST_BUNDLE>(&panel[start + row_bytes - rest..][..rest]));
+                add_blocks::<S, F>(s, from_fn(|row| &bundles[row][..]), row_bytes / F::LAYOUT.bytes, batch, sums);
+            }
             for (token, &sums) in sums.iter().enumerate() {
                 out[token * stride + index * ROWS..][..rows].copy_from_slice(&s.lanes(sums)[..rows]);
             }
@@ -56,7 +63,8 @@ fn add_blocks<S: Simd, F: Format>(s: S, blocks: [&[u8]; ROWS], index: usize, bat
             (scales[row][part], offsets[row][part]) = (s.lanes(factors.scales), s.lanes(factors.offsets));
         }
     }
-    for group in 0..groups {
+    let in_row = if F::BUNDLED { groups.min(batch.columns / 32 - index * groups) } else { groups };
+    for group in 0..in_row {
         let zero = s.splat(0.0);
         let mut weights = Transposed { quants: [s.repeat_word(0); ROWS], scales: [zero; 2], offsets: [zero; 2] };
         for (quants, block) in weights.quants.iter_mut().zip(blocks) {

@@ -5,7 +5,8 @@ use std::array::from_fn;
 use super::{
     Batch, LOOKAHEAD, Product,
     batch::Group,
-    formats::{Format, Grain},
+    formats::{Format, Grain, LONGEST_BUNDLE},
+    padded,
     simd::{Kernel, Simd},
 };
 
@@ -100,27 +101,47 @@ fn large_blocks<S: Simd, F: Format>(s: S, row: &[u8], x: &Inputs) -> f32 {
     let (parts, x_scales, x_sums) =
         if F::LAYOUT.grain == Grain::Runs { (2, x.run_scales, x.run_sums) } else { (1, x.scales, x.sums) };
     let x_factors = x_scales.chunks_exact(8 * parts).zip(x_sums.chunks_exact(8 * parts));
-    let inputs = x.groups.as_chunks::<8>().0.iter().zip(x_factors);
+    let (x_blocks, last_groups) = x.groups.as_chunks::<8>();
     // Two sums, so that one's multiply-add need not wait for the other's.
     let mut sums = [s.splat(0.0); 2];
-    for (block, (groups, (x_scales, x_sums))) in row.chunks_exact(F::LAYOUT.bytes).zip(inputs) {
+    for (block, (groups, (x_scales, x_sums))) in row.chunks_exact(F::LAYOUT.bytes).zip(x_blocks.iter().zip(x_factors)) {
         prefetch(s, block);
-        let mut scales = [s.splat(0.0); 2];
-        for part in 0..parts {
-            let factors = F::factors(s, block, part);
-            scales[part] = s.mul(factors.scales, s.floats(&x_scales[8 * part..]));
-            if F::LAYOUT.offsets {
-                sums[part] = s.mul_add(factors.offsets, s.floats(&x_sums[8 * part..]), sums[part]);
-            }
-        }
-        unrolled!(side in [0, 1] {
-            let dots = four_dots::<S, F>(s, from_fn(|i| (block, 4 * side + i)), &groups[4 * side..]);
-            let scales = match parts {
-                2 => s.permute(scales[side], [0, 2, 4, 6, 1, 3, 5, 7]),
-                _ => s.permute(scales[0], from_fn(|lane| (4 * side + lane % 4) as u32)),
-            };
-            sums[side] = s.mul_add(dots, scales, sums[side]);
-        });
+        add_large_block::<S, F>(s, block, groups, x_scales, x_sums, &mut sums);
+    }
+    if F::BUNDLED && !last_groups.is_empty() {
+        let bundle = padded::<_, LONGEST_BUNDLE>(&row[x_blocks.len() * F::LAYOUT.bytes..]);
+        let first = x_blocks.len() * 8 * parts;
+        let x_scales = padded::<_, 16>(&x_scales[first..]);
+        let x_sums = padded::<_, 16>(&x_sums[first..]);
+        add_large_block::<S, F>(s, &bundle, &padded(last_groups), &x_scales, &x_sums, &mut sums);
     }
     s.sum(s.add(sums[0], sums[1]))
+}
+
+#[inline(always)]
+fn add_large_block<S: Simd, F: Format>(
+    s: S,
+    block: &[u8],
+    groups: &[Group; 8],
+    x_scales: &[f32],
+    x_sums: &[f32],
+    sums: &mut [S::Floats; 2],
+) {
+    let parts = if F::LAYOUT.grain == Grain::Runs { 2 } else { 1 };
+    let mut scales = [s.splat(0.0); 2];
+    for part in 0..parts {
+        let factors = F::factors(s, block, part);
+        scales[part] = s.mul(factors.scales, s.floats(&x_scales[8 * part..]));
+        if F::LAYOUT.offsets {
+            sums[part] = s.mul_add(factors.offsets, s.floats(&x_sums[8 * part..]), sums[part]);
+        }
+    }
+    unrolled!(side in [0, 1] {
+        let dots = four_dots::<S, F>(s, from_fn(|i| (block, 4 * side + i)), &groups[4 * side..]);
+        let scales = match parts {
+            2 => s.permute(scales[side], [0, 2, 4, 6, 1, 3, 5, 7]),
+            _ => s.permute(scales[0], from_fn(|lane| (4 * side + lane % 4) as u32)),
+        };
+        sums[side] = s.mul_add(dots, scales, sums[side]);
+    });
 }

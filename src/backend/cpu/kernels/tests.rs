@@ -67,7 +67,9 @@ fn the_largest_quants_and_inputs_overflow_nothing() {
                 DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[1, 3],
                 DType::Q2_K => &[81, 83],
                 DType::Q3_K | DType::Q6_K | DType::IQ1_M => &[dtype.bytes(256) - 1],
+                DType::TQ1_0 | DType::TQ2_0 => &[dtype.bytes(256) - 1],
                 DType::MXFP4 => &[0],
+                DType::NVFP4 => &[0, 1, 2, 3],
                 _ => &[1],
             };
             for block in weights.chunks_mut(dtype.bytes(dtype.block_weights())) {
@@ -76,6 +78,18 @@ fn the_largest_quants_and_inputs_overflow_nothing() {
             for (tokens, input) in [(1, 127.0), (1, -127.0), (4, 127.0), (4, -127.0)] {
                 assert_matches_decoding(dtype, &weights, &vec![input; tokens * 256], 256);
             }
+        }
+    }
+}
+
+#[test]
+fn every_8_bit_float_is_widened_as_the_plain_decoder_does() {
+    let codes = Vec::from_iter(0..=u8::MAX);
+    let mut expected = [0.0; 256];
+    DType::F8_E4M3.decode(&codes, &mut expected);
+    for isa in Isa::available() {
+        for (found, expected) in multiply(isa, DType::F8_E4M3, &codes, &[1.0], 1).into_iter().zip(expected) {
+            assert!(found == expected || found.is_nan() && expected.is_nan(), "{isa:?}: {found} for {expected}");
         }
     }
 }

@@ -1,6 +1,6 @@
 //! K-quants.
 
-use super::{EACH_BYTE, Factors, Format, Grain, Layout, Quants, Simd, half};
+use super::{EACH_BYTE, Factors, Format, Grain, Layout, Quants, Simd, field, half};
 use crate::quant::{long_at, word_at};
 
 #[inline(always)]
@@ -13,12 +13,6 @@ fn join(low: u32, high: u32) -> u64 {
 fn with_minima<S: Simd>(s: S, block: &[u8], at: usize, [scales, minima]: [S::Floats; 2]) -> Factors<S> {
     let minima = s.mul(half(s, block, at + 2), minima);
     Factors { scales: s.mul(half(s, block, at), scales), offsets: s.mul(minima, s.splat(-1.0)) }
-}
-
-/// A group's field of `width` bits, moved to bit `to`. Groups share 32 bytes until these are full.
-#[inline(always)]
-fn field<S: Simd>(s: S, bytes: &[u8], group: usize, width: usize, to: usize) -> S::Bytes {
-    s.move_bits(s.bytes(&bytes[group * width / 8 * 32..]), group * width % 8, to, width)
 }
 
 pub struct Q2_K;

@@ -1,19 +1,27 @@
 //! Unpacks each quantised format to bytes, 32 weights at a time. `quant` describes the layouts.
 #![allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "named as in `DType`")]
 
+mod bundled;
 mod iq;
 mod k;
 mod small;
+mod ternary;
 
-pub(super) use self::{iq::*, k::*, small::*};
+pub(super) use self::{bundled::*, iq::*, k::*, small::*, ternary::*};
 use super::simd::{Quants, Simd};
 use crate::quant::short_at;
 
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 
+/// In bytes. See [`Format::BUNDLED`].
+pub(super) const LONGEST_BUNDLE: usize = NVFP4::LAYOUT.bytes;
+
 /// A weight is `scale * quant + offset`. A group is 32 consecutive weights, and a run is 16.
 pub(super) trait Format {
     const LAYOUT: Layout;
+
+    /// Whether a block here is a bundle of the format's own, shorter ones, so that a row can end inside it.
+    const BUNDLED: bool = false;
 
     /// Eight of the block's scales and offsets. Only [`Grain::Runs`] has a second `part`.
     ///
@@ -59,6 +67,12 @@ impl<S: Simd> Factors<S> {
     fn centred(s: S, scales: S::Floats, zero: f32) -> Self {
         Self { scales, offsets: s.mul(scales, s.splat(-zero)) }
     }
+}
+
+/// A group's field of `width` bits, moved to bit `to`. Groups share 32 bytes until these are full.
+#[inline(always)]
+fn field<S: Simd>(s: S, bytes: &[u8], group: usize, width: usize, to: usize) -> S::Bytes {
+    s.move_bits(s.bytes(&bytes[group * width / 8 * 32..]), group * width % 8, to, width)
 }
 
 #[inline(always)]

@@ -93,6 +93,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn bit_pairs(self, bits: u64) -> __m256i {
+        // SAFETY: `self` proves the instructions.
+        unsafe {
+            let bytes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits as i64));
+            let nibbles = _mm256_or_si256(bytes, _mm256_slli_epi32::<12>(bytes));
+            self.move_bits(_mm256_or_si256(nibbles, _mm256_slli_epi32::<6>(nibbles)), 0, 0, 2)
+        }
+    }
+
+    #[inline(always)]
     fn move_bits(self, bytes: __m256i, from: usize, to: usize, width: usize) -> __m256i {
         // SAFETY: `self` proves the instructions.
         unsafe {

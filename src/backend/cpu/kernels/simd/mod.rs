@@ -56,6 +56,17 @@ pub(super) trait Simd: Copy {
     /// the second halves.
     fn four_dots(self, quants: Quants, weights: [Self::Bytes; 4], inputs: [Self::Bytes; 4]) -> Self::Floats;
 
+    /// Each pair of bits in a byte of its own.
+    #[inline(always)]
+    fn bit_pairs(self, bits: u64) -> Self::Bytes {
+        let mut words = [0u32; 8];
+        for (word, byte) in words.iter_mut().zip(bits.to_le_bytes()) {
+            let nibbles = u32::from(byte) | u32::from(byte) << 12;
+            *word = (nibbles | nibbles << 6) & 0x0303_0303;
+        }
+        self.bytes(bytemuck::bytes_of(&words))
+    }
+
     /// The 6-bit scales and minima in the first 16 bytes of a block of Q4_K or Q5_K.
     #[inline(always)]
     fn scales_and_minima(self, block: &[u8]) -> [Self::Floats; 2] {
