@@ -1,11 +1,13 @@
-//! GGUF's `gpt2` vocabulary: the bytes of each word, merged in the order of a list of pairs.
+//! GGUF's `gpt2` and `gemma4` vocabularies: the bytes or characters of each word, merged in the order of a list
+//! of pairs.
 
 use std::collections::HashMap;
 
 use super::{
     byte_level,
     merge::{Merge, Symbol, merge},
-    pre_tokenizer::{PreTokenizer, Splitter},
+    pre_tokenizer::{Alphabet, PreTokenizer, Splitter},
+    sentence_piece::{ByteFallback, SPACE},
     vocabulary::{self, Token},
 };
 
@@ -14,6 +16,8 @@ pub(super) struct BytePairs {
     merges: HashMap<(u32, u32), Merge>,
     splitter: &'static Splitter,
     whole_words: bool,
+    /// Only where the alphabet is one of characters.
+    fallback: Option<ByteFallback>,
 }
 
 impl BytePairs {
@@ -29,17 +33,32 @@ impl BytePairs {
                 merges.entry((left, right)).or_insert(Merge { rank, token });
             }
         }
-        Ok(Self { ids, merges, splitter: pre.splitter(), whole_words: pre.whole_words })
+        let fallback = (pre.alphabet == Alphabet::Characters).then(|| ByteFallback::new(&ids, None));
+        Ok(Self { ids, merges, splitter: pre.splitter(), whole_words: pre.whole_words, fallback })
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
+        for word in self.splitter.words(text) {
+            match self.fallback {
+                None => self.encode_word(&byte_level::encode(word), self.whole_words, tokens),
+                // As in llama.cpp, a run of line ends that is a token skips the merges.
+                Some(_) => self.encode_word(&word.replace(' ', SPACE), word.starts_with('\n'), tokens),
+            }
+        }
+    }
+
+    fn encode_word(&self, word: &str, may_stay_whole: bool, tokens: &mut Vec<u32>) {
         let token = |spelling: &str| self.ids.get(spelling).copied();
         let join = |left: Symbol, right: Symbol| self.merges.get(&(left.token?, right.token?)).copied();
-        for word in self.splitter.words(text).into_iter().map(byte_level::encode) {
-            match self.whole_words.then(|| token(&word)).flatten() {
-                Some(whole) => tokens.push(whole),
+        if may_stay_whole && let Some(whole) = token(word) {
+            return tokens.push(whole);
+        }
+        for symbol in merge(word, token, join) {
+            match (symbol.token, &self.fallback) {
+                (Some(token), _) => tokens.push(token),
+                (None, Some(fallback)) => fallback.encode(&word[symbol.start..symbol.end], tokens),
                 // Some vocabularies lack a few bytes, which their own tokenizers drop too.
-                None => tokens.extend(merge(&word, token, join).filter_map(|symbol| symbol.token)),
+                (None, None) => {}
             }
         }
     }

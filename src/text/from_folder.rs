@@ -11,7 +11,7 @@ use tokenizers::{
 };
 
 use super::{
-    byte_level, sentence_piece, shield,
+    byte_level, markers, sentence_piece, shield,
     tokenizer::{Encoder, Parts, invalid},
     vocabulary::{self, Kind, MAX_TOKENS, Token},
 };
@@ -28,23 +28,28 @@ pub(super) fn read(folder: &Folder) -> Result<Parts> {
     let json = |name| folder.json::<Json>(name).map(Option::unwrap_or_default);
     let (settings, model, generation) =
         (json("tokenizer_config.json")?, json("config.json")?, json("generation_config.json")?);
-    let tokens = complete(&mut library, &settings).map_err(|error| invalid(&file, error))?;
+    let mut tokens = complete(&mut library, &settings).map_err(|error| invalid(&file, error))?;
 
     // A token is its spelling, or an object that holds it.
     let named = |key: &str| library.token_to_id(settings[key].as_str().or(settings[key]["content"].as_str())?);
-    let begin = named("bos_token").or(ids(&model["bos_token_id"]).next());
-    let ends =
-        named("eos_token").into_iter().chain(ids(&model["eos_token_id"])).chain(ids(&generation["eos_token_id"]));
+    // A model that also takes images has the settings of its text part one level down.
+    let text_model = &model["text_config"];
+    let begin = named("bos_token").or(ids(&model["bos_token_id"]).chain(ids(&text_model["bos_token_id"])).next());
+    let mut ends = Vec::from_iter(["eos_token", "eot_token"].into_iter().filter_map(named));
+    ends.extend([&model, text_model, &generation].into_iter().flat_map(|it| ids(&it["eos_token_id"])));
     let added_to_nothing = library.encode_fast("", true).map_err(|error| invalid(&file, error))?;
     let template = match folder.text("chat_template.jinja")?.or_else(|| template(&settings)) {
         None => template(&json("chat_template.json")?),
         found => found,
     };
+    markers::promote(&mut tokens, &ends, template.as_deref());
+    vocabulary::check_limits(&tokens).map_err(|error| invalid(&file, error))?;
+    find_controls_first(&mut library, &tokens).map_err(|error| invalid(&file, error))?;
     let controls = tokens.iter().zip(0..).filter(|(token, _)| token.kind == Kind::Control).map(|(_, id)| id).collect();
     Ok(Parts {
         spell: if is_byte_level(library.get_decoder()) { byte_level::spell } else { sentence_piece::spell },
         add_begin: settings["add_bos_token"].as_bool().unwrap_or(added_to_nothing.get_ids().first().copied() == begin),
-        ends: ends.collect(),
+        ends,
         encoder: Box::new(FolderEncoder { library, controls }),
         begin,
         template,
@@ -73,12 +78,20 @@ fn complete(library: &mut tokenizers::Tokenizer, settings: &Json) -> tokenizers:
             None => Token { spelling, kind: Kind::Ordinary },
         };
     }
-    vocabulary::check_limits(&tokens)?;
-    // A token that is matched after normalising would be found in a user's text, once that is revealed.
-    let is_control = |id: u32| tokens.get(id as usize).is_some_and(|token| token.kind == Kind::Control);
-    let late = added.into_iter().filter(|(id, token)| token.normalized && is_control(*id));
-    library.add_tokens(late.map(|(_, token)| token.normalized(false)))?;
     Ok(tokens)
+}
+
+/// Has the library find every control token, and before normalising. Afterwards it would find them in a user's
+/// text, which is revealed by then.
+fn find_controls_first(library: &mut tokenizers::Tokenizer, tokens: &[Token]) -> tokenizers::Result<()> {
+    let mut added = library.get_added_tokens_decoder();
+    let controls = tokens.iter().zip(0..).filter(|(token, _)| token.kind == Kind::Control);
+    let missed = controls.filter_map(|(token, id)| match added.remove(&id) {
+        Some(known) => known.normalized.then(|| known.normalized(false)),
+        None => Some(AddedToken::from(token.spelling.as_str(), true)),
+    });
+    library.add_tokens(missed)?;
+    Ok(())
 }
 
 /// One id, or a list of them.

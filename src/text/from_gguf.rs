@@ -5,7 +5,8 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use super::{
     byte_level,
     byte_pairs::BytePairs,
-    pre_tokenizer::{self, PreTokenizer},
+    markers,
+    pre_tokenizer::{self, Alphabet, PreTokenizer},
     sentence_piece::{self, SentencePiece},
     shield,
     tokenizer::{Encoder, Parts, invalid},
@@ -17,6 +18,8 @@ use crate::{
 };
 
 const MODEL: &str = "tokenizer.ggml.model";
+/// ollama's list of all end tokens.
+const ENDS: &str = "tokenizer.ggml.eos_token_ids";
 
 pub(super) fn has_pre_tokenizer(metadata: &Metadata) -> bool {
     matches!(metadata.get(MODEL), Ok(Some("gpt2")))
@@ -28,20 +31,35 @@ pub(super) fn read(metadata: &Metadata, chosen: Option<&'static PreTokenizer>) -
     let pre = match metadata.required(MODEL)? {
         "llama" => None,
         "gpt2" => Some(chosen.map_or_else(|| named_pre_tokenizer(metadata), Ok)?),
+        "gemma4" => Some(&pre_tokenizer::GEMMA4),
         other => {
             let problem =
                 format!("the {other:?} tokenizer is not supported in GGUF; use the model's safetensors folder");
             return Err(Error::unsupported(file, problem));
         }
     };
-    let tokens = tokens(metadata)?;
-    // SentencePiece has customary ids, which old files leave out.
-    let id = |name: &str, customary: Option<usize>| match metadata.get(&format!("tokenizer.ggml.{name}_token_id"))? {
-        Some(id) if id >= tokens.len() => {
-            Err(invalid(file, format!("the {name} token {id} is outside the vocabulary")))
-        }
-        id => Ok(id.or(customary.filter(|&id| pre.is_none() && id < tokens.len())).map(|id| id as u32)),
+    let mut tokens = tokens(metadata)?;
+    let count = tokens.len();
+    let checked = |key: &str, id: usize| match id < count {
+        true => Ok(id as u32),
+        false => Err(invalid(file, format!("{key} names token {id}, which is outside the vocabulary"))),
     };
+    let id = |name: &str, customary: Option<u32>| {
+        let key = format!("tokenizer.ggml.{name}_token_id");
+        match metadata.get(&key)? {
+            Some(id) => checked(&key, id).map(Some),
+            // SentencePiece has customary ids, which old files leave out.
+            None => Ok(customary.filter(|&id| pre.is_none() && (id as usize) < count)),
+        }
+    };
+    let mut ends = Vec::from_iter([id("eos", Some(2))?, id("eot", None)?, id("eom", None)?].into_iter().flatten());
+    for end in metadata.get::<Vec<usize>>(ENDS)?.unwrap_or_default() {
+        ends.push(checked(ENDS, end)?);
+    }
+    let template = metadata.get::<&str>("tokenizer.chat_template")?;
+    markers::promote(&mut tokens, &ends, template);
+    vocabulary::check_limits(&tokens).map_err(|error| invalid(file, error))?;
+
     let words = match pre {
         Some(pre) => {
             let pairs: Vec<&str> = metadata.required("tokenizer.ggml.merges")?;
@@ -53,14 +71,21 @@ pub(super) fn read(metadata: &Metadata, chosen: Option<&'static PreTokenizer>) -
             Words::SentencePiece(SentencePiece::new(&tokens, &scores, id("unknown", Some(0))?, space_prefix))
         }
     };
+    let alphabet = pre.map_or(Alphabet::Characters, |pre| pre.alphabet);
+    let add_begin = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none_or(|pre| pre.adds_begin));
+    // Gemma 4 cannot do without its first token, though its earliest files say that it can.
+    let is_gemma4 = pre.is_some() && alphabet == Alphabet::Characters;
     Ok(Parts {
         file: file.clone(),
         encoder: Box::new(GgufEncoder::new(metadata, &tokens, words)?),
-        spell: if pre.is_some() { byte_level::spell } else { sentence_piece::spell },
+        spell: match alphabet {
+            Alphabet::Bytes => byte_level::spell,
+            Alphabet::Characters => sentence_piece::spell,
+        },
         begin: id("bos", Some(1))?,
-        add_begin: metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none_or(|pre| pre.whole_words)),
-        ends: [id("eos", Some(2))?, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect(),
-        template: metadata.get::<&str>("tokenizer.chat_template")?.map(str::to_owned),
+        add_begin: add_begin || is_gemma4,
+        ends,
+        template: template.map(str::to_owned),
         tokens,
     })
 }
@@ -87,17 +112,7 @@ fn tokens(metadata: &Metadata) -> Result<Vec<Token>> {
         5 => Kind::Unused,
         _ => Kind::Ordinary,
     });
-    let mut tokens =
-        Vec::from_iter(spellings.into_iter().zip(kinds).map(|(spelling, kind)| Token::new(spelling, kind)));
-    // Old files leave `</s>` unmarked. But where it ends neither the text nor a turn, it is an HTML tag.
-    if let Some(id) = tokens.iter().position(|token| token.spelling == "</s>" && token.kind == Kind::Ordinary) {
-        let ends_text = metadata.get("tokenizer.ggml.eos_token_id")?.unwrap_or(2) == id;
-        if ends_text || metadata.get::<&str>("tokenizer.chat_template")?.is_some_and(|it| it.contains("</s>")) {
-            tokens[id].kind = Kind::Control;
-        }
-    }
-    vocabulary::check_limits(&tokens).map_err(|error| invalid(&metadata.file, error))?;
-    Ok(tokens)
+    Ok(spellings.into_iter().zip(kinds).map(|(spelling, kind)| Token::new(spelling, kind)).collect())
 }
 
 fn for_each_token<'a, T: FromValue<'a> + Clone>(

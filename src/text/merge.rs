@@ -1,4 +1,4 @@
-//! Merges neighbouring symbols, the best pair first. Both of GGUF's vocabularies work this way.
+//! Merges neighbouring symbols, the best pair first. All of GGUF's vocabularies work this way.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 

@@ -6,6 +6,7 @@ mod byte_pairs;
 mod chat;
 mod from_folder;
 mod from_gguf;
+mod markers;
 mod merge;
 mod pre_tokenizer;
 mod sentence_piece;

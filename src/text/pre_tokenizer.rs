@@ -1,4 +1,4 @@
-//! How a byte-level vocabulary cuts text into words before merging. A GGUF only names the way.
+//! How a vocabulary of pairs cuts text into words before merging. A GGUF only names the way.
 
 use std::sync::OnceLock;
 
@@ -9,15 +9,34 @@ pub(super) struct PreTokenizer {
     names: &'static [&'static str],
     /// Each cuts the pieces of the one before. A step lists alternatives, the preferred one first.
     steps: &'static [&'static [&'static str]],
-    /// Whether a word that is a token skips the merges. These families also begin with their token.
+    /// Whether a word that is a token skips the merges.
     pub whole_words: bool,
+    /// Whether a text starts with the beginning token, where the file does not say.
+    pub adds_begin: bool,
+    pub alphabet: Alphabet,
+}
+
+/// What merging starts from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Alphabet {
+    /// Each is spelt as a printable character.
+    Bytes,
+    /// As in SentencePiece: a space is spelt `▁`, and a character without a token falls back to bytes.
+    Characters,
+}
+
+
+macro_rules! contraction {
+    () => {
+        "(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
+    };
 }
 
 /// Leaves its last character to a word that follows. The families write that as `\s+(?!\S)|\s+`, but
 /// an engine that can look ahead gives up on long runs.
 const SPACES: &str = r"\s+";
 const LINES: &str = r"\s*[\r\n]+";
-const CONTRACTION: &str = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]";
+const CONTRACTION: &str = contraction!();
 const LETTERS: &str = r"[^\r\n\p{L}\p{N}]?\p{L}+";
 const DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
@@ -26,8 +45,13 @@ const SYMBOLS_AND_SLASHES: &str = r" ?[^\s\p{L}\p{N}]+[\r\n/]*";
 
 /// Ends a word where a capital follows a small letter. As in llama.cpp, only ASCII letters have a case.
 macro_rules! cased_letters {
-    ($suffix:literal) => {
-        concat!(r"[^\r\n\p{L}\p{N}]?(?:[\p{L}--a-z]*[\p{L}--A-Z]+|[\p{L}--a-z]+[\p{L}--A-Z]*)", $suffix)
+    ($suffix:expr) => {
+        concat!(
+            r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}--a-z]*[\p{L}\p{M}--A-Z]+",
+            $suffix,
+            r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}--a-z]+[\p{L}\p{M}--A-Z]*",
+            $suffix
+        )
     };
 }
 
@@ -58,86 +82,92 @@ const DEEPSEEK_LETTERS: &str = concat!(
     "]+"
 );
 
+const DEEPSEEK_V3: &[&[&str]] = &[
+    &[THREE_DIGITS],
+    &[r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+"],
+    &[r"[[:punct:]][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*", LINES, SPACES],
+];
+
+/// The blocks of Chinese characters that llama.cpp knows.
+macro_rules! han {
+    () => {
+        concat!(
+            r"[\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}",
+            r"\x{20000}-\x{2A6DF}\x{2A700}-\x{2EBEF}\x{2F800}-\x{2FA1F}]"
+        )
+    };
+}
+
+/// As in llama.cpp, a capital starts no new word, and combining marks are not letters.
+const KIMI_K2: &[&str] = &[
+    concat!(han!(), "+"),
+    concat!(r"[^\r\n\p{L}\p{N}]?[\p{L}--", han!(), "]+", contraction!(), "?"),
+    THREE_DIGITS,
+    SYMBOLS,
+    LINES,
+    SPACES,
+];
+
+/// Qwen 2's, but combining marks are letters.
+const QWEN35: &[&str] =
+    &[CONTRACTION, r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", LINES, SPACES];
+
 /// For a file that names none.
-pub(super) const DEFAULT: PreTokenizer = PreTokenizer {
-    names: &["default"],
-    steps: &[&[r"[\p{P}$+<=>^~|]+"], GPT2, &[r"\p{N}+"], &["[0-9]{3}"]],
-    whole_words: false,
-};
+pub(super) const DEFAULT: PreTokenizer =
+    PreTokenizer::new(&["default"], &[&[r"[\p{P}$+<=>^~|]+"], GPT2, &[r"\p{N}+"], &["[0-9]{3}"]]);
+
+/// A whole line is one word.
+pub(super) const GEMMA4: PreTokenizer =
+    PreTokenizer { adds_begin: true, alphabet: Alphabet::Characters, ..PreTokenizer::new(&["gemma4"], &[&[r"\n+"]]) };
 
 const ALL: &[PreTokenizer] = &[
     PreTokenizer {
-        names: &[
-            "llama-bpe",
-            "llama3",
-            "llama-v3",
-            "falcon3",
-            "falcon-h1",
-            "pixtral",
-            "midm-2.0",
-            "lfm2",
-            "jina-v5-nano",
-        ],
-        steps: &[LLAMA3],
         whole_words: true,
+        adds_begin: true,
+        ..PreTokenizer::new(
+            &["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2", "jina-v5-nano"],
+            &[LLAMA3],
+        )
     },
-    PreTokenizer { names: &["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], steps: &[LLAMA3], whole_words: false },
+    PreTokenizer::new(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
+    PreTokenizer { whole_words: true, ..PreTokenizer::new(&["glm4", "glm5"], &[LLAMA3]) },
+    PreTokenizer::new(
+        &["qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan", "solar-open", "megrez", "kormo", "f2llmv2", "grok-2"],
+        &[&[CONTRACTION, LETTERS, DIGIT, SYMBOLS, LINES, SPACES]],
+    ),
+    PreTokenizer::new(&["qwen35"], &[QWEN35]),
+    PreTokenizer::new(&["gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "exaone4"], &[GPT2]),
+    PreTokenizer::new(&["olmo", "mpt", "jais", "trillion", "granite-docling"], &[GPT2]),
+    PreTokenizer::new(
+        &["smollm", "refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b", "mellum2"],
+        &[&[DIGIT], GPT2],
+    ),
+    PreTokenizer::new(&["falcon"], &[&[r"[\p{P}$+<=>^~|`]+"], GPT2, &["[0-9]{3}"]]),
     PreTokenizer {
-        names: &[
-            "qwen2",
-            "deepseek-r1-qwen",
-            "stablelm2",
-            "hunyuan",
-            "solar-open",
-            "megrez",
-            "kormo",
-            "f2llmv2",
-            "grok-2",
-        ],
-        steps: &[&[CONTRACTION, LETTERS, DIGIT, SYMBOLS, LINES, SPACES]],
-        whole_words: false,
-    },
-    PreTokenizer {
-        names: &["gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "exaone4"],
-        steps: &[GPT2],
-        whole_words: false,
-    },
-    PreTokenizer { names: &["olmo", "mpt", "jais", "trillion", "granite-docling"], steps: &[GPT2], whole_words: false },
-    PreTokenizer {
-        names: &["smollm", "refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b"],
-        steps: &[&[DIGIT], GPT2],
-        whole_words: false,
-    },
-    PreTokenizer {
-        names: &["tekken"],
-        steps: &[&[cased_letters!(""), DIGIT, SYMBOLS_AND_SLASHES, LINES, SPACES]],
         whole_words: true,
+        adds_begin: true,
+        ..PreTokenizer::new(&["tekken", "pixtral"], &[&[cased_letters!(""), DIGIT, SYMBOLS_AND_SLASHES, LINES, SPACES]])
     },
-    PreTokenizer {
-        names: &["gpt-4o", "llama4", "kanana2", "minimax-m2"],
-        steps: &[&[
-            cased_letters!("(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])?"),
-            THREE_DIGITS,
-            SYMBOLS_AND_SLASHES,
-            LINES,
-            SPACES,
-        ]],
-        whole_words: false,
-    },
-    PreTokenizer {
-        names: &["deepseek-llm"],
-        steps: &[&[LINE_END], &[DEEPSEEK_LETTERS], &[DEEPSEEK_SYMBOLS], &[r"\s+$"], &[DEEPSEEK_CJK], &[r"\p{N}+"]],
-        whole_words: false,
-    },
-    PreTokenizer {
-        names: &["deepseek-coder"],
-        steps: &[&[LINE_END], &[r"\s?\p{L}+"], &[r"\s?\p{P}+"], &[DEEPSEEK_CJK], &[DIGIT]],
-        whole_words: false,
-    },
+    PreTokenizer::new(
+        &["gpt-4o", "llama4", "kanana2", "minimax-m2", "talkie"],
+        &[&[cased_letters!(concat!(contraction!(), "?")), THREE_DIGITS, SYMBOLS_AND_SLASHES, LINES, SPACES]],
+    ),
+    PreTokenizer::new(
+        &["deepseek-llm"],
+        &[&[LINE_END], &[DEEPSEEK_LETTERS], &[DEEPSEEK_SYMBOLS], &[r"\s+$"], &[DEEPSEEK_CJK], &[r"\p{N}+"]],
+    ),
+    PreTokenizer::new(&["deepseek-coder"], &[&[LINE_END], &[r"\s?\p{L}+"], &[r"\s?\p{P}+"], &[DEEPSEEK_CJK], &[DIGIT]]),
+    PreTokenizer::new(&["deepseek-v3", "hunyuan-dense", "joyai-llm", "hy_v4"], DEEPSEEK_V3),
+    PreTokenizer::new(&["kimi-k2"], &[KIMI_K2]),
+    GEMMA4,
     DEFAULT,
 ];
 
 impl PreTokenizer {
+    const fn new(names: &'static [&'static str], steps: &'static [&'static [&'static str]]) -> Self {
+        Self { names, steps, whole_words: false, adds_begin: false, alphabet: Alphabet::Bytes }
+    }
+
     pub fn named(name: &str) -> Option<&'static Self> {
         ALL.iter().find(|pre| pre.names.contains(&name))
     }

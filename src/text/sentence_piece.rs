@@ -8,15 +8,13 @@ use super::{
 };
 
 /// Stands for a space.
-const SPACE: &str = "▁";
+pub(super) const SPACE: &str = "▁";
 
 pub(super) struct SentencePiece {
     ids: HashMap<Box<str>, u32>,
     /// By token: how many have a higher score.
     ranks: Vec<u32>,
-    /// For characters that have no token.
-    bytes: Vec<Option<u32>>,
-    unknown: Option<u32>,
+    fallback: ByteFallback,
     space_prefix: bool,
 }
 
@@ -27,8 +25,7 @@ impl SentencePiece {
         sorted.sort_unstable_by(|a, b| b.total_cmp(a));
         let ranks = scores.iter().map(|score| sorted.partition_point(|other| other > score) as u32).collect();
         let ids = vocabulary::mergeable(tokens);
-        let bytes = (0..=u8::MAX).map(|byte| ids.get(&*format!("<0x{byte:02X}>")).copied()).collect();
-        Self { ids, ranks, bytes, unknown, space_prefix }
+        Self { fallback: ByteFallback::new(&ids, unknown), ids, ranks, space_prefix }
     }
 
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) {
@@ -38,12 +35,29 @@ impl SentencePiece {
             token(&text[left.start..right.end]).map(|token| Merge { rank: self.ranks[token as usize], token })
         };
         for Symbol { start, end, token } in merge(&text, token, join) {
-            let bytes = || text[start..end].bytes().map(|byte| self.bytes[usize::from(byte)]).collect();
             match token {
                 Some(token) => tokens.push(token),
-                None => tokens.extend(Option::unwrap_or_else(bytes(), || Vec::from_iter(self.unknown))),
+                None => self.fallback.encode(&text[start..end], tokens),
             }
         }
+    }
+}
+
+/// The tokens of single bytes, for characters that have none of their own.
+pub(super) struct ByteFallback {
+    bytes: Vec<Option<u32>>,
+    unknown: Option<u32>,
+}
+
+impl ByteFallback {
+    pub fn new(ids: &HashMap<Box<str>, u32>, unknown: Option<u32>) -> Self {
+        let bytes = (0..=u8::MAX).map(|byte| ids.get(&*format!("<0x{byte:02X}>")).copied()).collect();
+        Self { bytes, unknown }
+    }
+
+    pub fn encode(&self, letter: &str, tokens: &mut Vec<u32>) {
+        let bytes: Option<Vec<u32>> = letter.bytes().map(|byte| self.bytes[usize::from(byte)]).collect();
+        tokens.extend(bytes.unwrap_or_else(|| Vec::from_iter(self.unknown)));
     }
 }
 

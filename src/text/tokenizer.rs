@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     LazyTokenizer, budget,
     chat::{ChatTemplate, Message},
+    markers,
     pre_tokenizer::PreTokenizer,
     shield::{self, Shield},
     vocabulary::{Kind, Token},
@@ -79,7 +80,6 @@ impl Tokenizer {
         let has_text = |token: &Token| matches!(token.kind, Kind::Ordinary | Kind::Added);
         let spelling = |id: Option<&u32>| Some(tokens.get(*id? as usize)?.spelling.clone());
         let [bos_token, eos_token] = [begin.as_ref(), ends.first()].map(|id| spelling(id).unwrap_or_default());
-        let by_name = tokens.iter().zip(0..).filter(|(token, _)| token.is_marker() && token.ends_turn());
         let controls = tokens.iter().zip(0..).filter(|(token, _)| token.kind == Kind::Control);
         let mut it = Self {
             controls: controls.map(|(token, id)| (id, token.spelling.clone())).collect(),
@@ -87,7 +87,7 @@ impl Tokenizer {
             bytes: tokens.iter().map(|token| if has_text(token) { spell(token) } else { Vec::new() }).collect(),
             space_prefix: false,
             begin: begin.filter(|_| add_begin),
-            ends: ends.into_iter().chain(by_name.map(|(_, id)| id)).collect(),
+            ends: markers::ends(&tokens, &ends),
             template: template.map(|source| ChatTemplate { source, bos_token, eos_token }),
             encoder,
             file,

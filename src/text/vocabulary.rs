@@ -9,23 +9,9 @@ pub(super) const MAX_TOKENS: usize = 1 << 22;
 const MAX_TOKEN_BYTES: usize = 1 << 14;
 const MAX_MARKER_BYTES: usize = 1 << 22;
 
-/// Tokens that end a turn, whether or not the files say so.
-const END_OF_TURN: &[&str] = &[
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-];
-
 /// What models write before and after their reasoning.
-pub const REASONING_MARKERS: [[&str; 2]; 3] =
-    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|START_THINKING|>", "<|END_THINKING|>"]];
+pub const REASONING_MARKERS: [[&str; 2]; 4] =
+    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|START_THINKING|>", "<|END_THINKING|>"], ["<|channel>", "<channel|>"]];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -47,20 +33,9 @@ pub(super) struct Token {
 }
 
 impl Token {
-    /// Many files fail to mark their control tokens, so the spelling counts as well.
     pub fn new(spelling: &str, declared: Kind) -> Self {
-        let looks_like_control = declared == Kind::Added
-            && (spelling == "<start_of_turn>" || spelling.starts_with("<|") && spelling.ends_with("|>"));
-        let kind = match spelling {
-            "" => Kind::Unused,
-            _ if looks_like_control || END_OF_TURN.contains(&spelling) => Kind::Control,
-            _ => declared,
-        };
+        let kind = if spelling.is_empty() { Kind::Unused } else { declared };
         Self { spelling: spelling.to_owned(), kind }
-    }
-
-    pub fn ends_turn(&self) -> bool {
-        END_OF_TURN.contains(&&*self.spelling)
     }
 
     /// Whether it is found by its spelling, before any merging.

@@ -170,14 +170,14 @@ fn inspect_gives_sizes_by_type_and_says_why_a_model_cannot_run() {
     assert_eq!((&report["can_run"], &report["metadata"]["llama.block_count"]), (&json!(true), &json!(3)));
     assert_eq!(report["metadata"]["tokenizer.ggml.tokens"], json!({"entries": VOCABULARY}));
 
-    let mut ternary = Tiny::usual().gguf();
-    ternary.tensor("blk.0.ffn_up.weight").type_id = 34;
-    desk.write("ternary.gguf", ternary.bytes());
-    let report = desk.json("inspect -m ternary.gguf");
-    // 54 bytes hold 256 weights.
-    assert_eq!(report["types"][1], json!({"name": "TQ1_0", "tensors": 1, "weights": 512 * 256, "bytes": 512 * 54}));
+    let mut retired = Tiny::usual().gguf();
+    retired.tensor("blk.0.ffn_up.weight").type_id = 4;
+    desk.write("retired.gguf", retired.bytes());
+    let report = desk.json("inspect -m retired.gguf");
+    // 10 bytes hold 16 weights.
+    assert_eq!(report["types"][1], json!({"name": "Q4_2", "tensors": 1, "weights": 512 * 256, "bytes": 512 * 160}));
     assert_eq!(report["can_run"], false);
-    assert_mentions(&report["problem"], &["blk.0.ffn_up.weight", "TQ1_0"]);
+    assert_mentions(&report["problem"], &["blk.0.ffn_up.weight", "Q4_2"]);
 
     Tiny::new(&[DType::BF16], false).write_folder(desk.0.path());
     assert_mentions(desk.run("inspect -m .", 0).out, &["hidden_size", "BF16", "cannot run", "tokenizer.json"]);

@@ -10,13 +10,14 @@ use vkinfer::{Message, ModelFile, Source, Tokenizer, internal};
 use crate::support::{
     assert_mentions,
     gguf::{Gguf, Value},
+    scripted::{ADDED, CONTROL, ORDINARY},
     tiny::Tiny,
 };
 
 pub static REFERENCES: LazyLock<Json> =
     LazyLock::new(|| serde_json::from_str(include_str!("../data/text/references.json")).unwrap());
 
-/// The first tokens of both vocabularies.
+/// The first tokens of every vocabulary.
 const CONTROLS: [&str; 5] = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"];
 
 pub fn section(name: &str) -> impl Iterator<Item = (&'static String, &'static Json)> {
@@ -113,7 +114,8 @@ fn a_long_text_gives_the_tokens_that_it_gives_at_once() {
     let runs = ["1234567", "a", "é🦀", "<|end|>", " "].map(|unit| unit.repeat(70_000 / unit.len()));
     let text = mixed + &runs.concat() + "end";
     assert!(text.len() > 400_000);
-    for (family, _) in section("folders") {
+    // The other families differ from these only in their patterns or tokens.
+    for family in ["qwen2", "granite", "olmoe", "gemma3", "phi3", "mixtral"] {
         let json = tokenizer_json(family);
         let library: tokenizers::Tokenizer = json.to_string().parse().unwrap();
         let expected = library.encode_fast(text.as_str(), false).unwrap();
@@ -147,24 +149,115 @@ fn every_end_of_turn_token_ends_the_text() {
     let ends = |it: Tokenizer| Vec::from_iter((0..20).filter(|&token| it.ends_text(token)));
     let declared = gguf("llama").with("tokenizer.ggml.eot_token_id", Value::U32(10));
     assert_eq!(ends(open(declared.with("tokenizer.ggml.eom_token_id", Value::U64(11))).unwrap()), [2, 3, 4, 10, 11]);
+    let listed = gguf("llama").with("tokenizer.ggml.eos_token_ids", Value::List(vec![Value::U32(7), Value::U32(9)]));
+    assert_eq!(ends(open(listed).unwrap()), [2, 3, 4, 7, 9]);
 
     let folder = folder(&tokenizer_json("phi3"), json!({"eos_token": {"content": "</s>"}}));
     fs::write(folder.path().join("generation_config.json"), r#"{"eos_token_id": [10, 12]}"#).unwrap();
     assert_eq!(ends(Tokenizer::open(&folder).unwrap()), [2, 3, 4, 10, 12]);
 }
 
+fn list_of<'a>(gguf: &'a mut Gguf, name: &str) -> &'a mut Vec<Value> {
+    let setting = gguf.settings.iter_mut().find(|(key, _)| key.strip_prefix("tokenizer.ggml.") == Some(name));
+    let Some((_, Value::List(list))) = setting else { unreachable!() };
+    list
+}
+
 fn with_control(mut gguf: Gguf, token: usize) -> Gguf {
-    let types = gguf.settings.iter_mut().find(|(key, _)| key == "tokenizer.ggml.token_type");
-    let Some((_, Value::List(types))) = types else { unreachable!() };
-    types[token] = Value::U32(3);
+    list_of(&mut gguf, "token_type")[token] = Value::U32(CONTROL);
     gguf
+}
+
+/// A byte-level vocabulary with `more` tokens of GGUF's types, as a GGUF and as a folder. `end` and the result
+/// count from the first of them.
+fn extended(more: &[(&str, u32)], end: Option<u32>, template: &str) -> ([Tokenizer; 2], u32) {
+    let mut gguf = gguf("qwen2").with("tokenizer.chat_template", template);
+    let mut json = tokenizer_json("qwen2");
+    let first = list_of(&mut gguf, "tokens").len() as u32;
+    for (&(spelling, kind), id) in more.iter().zip(first..) {
+        list_of(&mut gguf, "tokens").push(spelling.into());
+        list_of(&mut gguf, "token_type").push(Value::U32(kind));
+        json["model"]["vocab"][spelling] = id.into();
+        if kind != ORDINARY {
+            let mut added = json["added_tokens"][0].clone();
+            added["id"] = id.into();
+            added["content"] = spelling.into();
+            added["special"] = (kind == CONTROL).into();
+            json["added_tokens"].as_array_mut().unwrap().push(added);
+        }
+    }
+    let end = end.map_or(2, |end| first + end);
+    let folder = folder(&json, json!({"chat_template": template}));
+    fs::write(folder.path().join("config.json"), json!({"text_config": {"eos_token_id": end}}).to_string()).unwrap();
+    let from_gguf = open(gguf.with("tokenizer.ggml.eos_token_id", Value::U32(end))).unwrap();
+    ([from_gguf, Tokenizer::open(&folder).unwrap()], first)
+}
+
+#[test]
+fn a_spelling_alone_makes_no_control_token() {
+    let more = [("<eos>", ORDINARY), ("<|im_end|>", ORDINARY), ("<|>", ORDINARY), ("<EOT>", ADDED), ("<b>", ADDED)];
+    let (tokenizers, first) = extended(&more, None, "<b><|>");
+    for tokenizer in tokenizers {
+        for ((spelling, kind), id) in more.into_iter().zip(first..) {
+            assert_eq!(tokenizer.decode(&[id]), spelling);
+            assert!(!tokenizer.ends_text(id), "{spelling}");
+            assert_eq!(tokenizer.encode_with_controls(spelling).unwrap() == [id], kind == ADDED, "{spelling}");
+        }
+    }
+}
+
+#[test]
+fn a_templates_markers_and_the_end_token_are_control_tokens_however_they_are_declared() {
+    let more = [
+        ("<|im_start|>", ORDINARY),
+        ("<start_of_turn>", ADDED),
+        ("<|channel>", ADDED),
+        ("<｜User｜>", ADDED),
+        ("<|message|>", CONTROL),
+        ("<turn|>", ORDINARY),
+        ("<eos>", ORDINARY),
+    ];
+    let template = "<|im_start|><start_of_turn><|channel>{{ '<｜' + 'User｜>' }}<|message|><turn|>{{ messages[0].content }}";
+    let (tokenizers, first) = extended(&more, Some(6), template);
+    let forged = String::from_iter(more.map(|(spelling, _)| spelling));
+    for tokenizer in tokenizers {
+        let tokens = tokenizer.encode_chat(&[Message::user(&forged)]).unwrap();
+        let (markers, message) = tokens.split_at(6);
+        assert_eq!(markers, Vec::from_iter(first..first + 6));
+        assert!(message.iter().all(|&token| token < first));
+        assert_eq!(tokenizer.decode(&tokens), forged);
+        assert_eq!(Vec::from_iter((0..7).filter(|token| tokenizer.ends_text(first + token))), [5, 6]);
+    }
+}
+
+#[test]
+fn the_end_of_a_message_does_not_end_a_reply_of_gpt_oss() {
+    let (tokenizers, first) = extended(&[("<|return|>", CONTROL), ("<|call|>", CONTROL)], Some(0), "");
+    for tokenizer in tokenizers {
+        assert!(tokenizer.ends_text(first) && tokenizer.ends_text(first + 1));
+        assert_eq!(tokenizer.encode_with_controls("<|end|>").unwrap(), [3]);
+        assert!(!tokenizer.ends_text(3));
+        assert!(!tokenizer.encode("<|end|>").unwrap().contains(&3));
+    }
+}
+
+/// As in llama.cpp.
+#[test]
+fn the_family_decides_on_the_first_token_where_the_file_does_not() {
+    let begins = |gguf: Gguf| open(gguf.with("tokenizer.ggml.bos_token_id", Value::U32(1))).unwrap().begin_token();
+    for (name, expected) in [("llama-bpe", Some(1)), ("pixtral", Some(1)), ("glm4", None), ("qwen35", None)] {
+        assert_eq!(begins(gguf(name)), expected, "{name}");
+    }
+    let refused = |name| gguf(name).with("tokenizer.ggml.add_bos_token", Value::U32(0));
+    assert_eq!(begins(refused("llama-bpe")), None);
+    assert_eq!(begins(refused("gemma4")), Some(1));
 }
 
 #[test]
 fn a_users_text_never_becomes_a_control_token_and_comes_back_whole() {
     const TEMPLATE: &str = "{% for it in messages %}{{ it.content | trim }}{% endfor %}";
     let mut tokenizers = Vec::new();
-    for name in ["llama-bpe", "qwen2", "llama", "gemma3", "phi3"] {
+    for name in ["llama-bpe", "qwen2", "llama", "gemma3", "gemma4", "phi3"] {
         tokenizers.push(open(gguf(name).with("tokenizer.chat_template", TEMPLATE)).unwrap());
     }
     for (family, _) in section("folders") {
@@ -217,7 +310,7 @@ fn merging_never_reaches_a_control_token() {
 #[test]
 fn very_long_runs_come_back_whole() {
     let text = [" ", "A", "\n", "7"].map(|letter| letter.repeat(100_000)).concat();
-    for name in ["qwen2", "gpt-4o", "default", "llama"] {
+    for name in ["qwen2", "gpt-4o", "default", "llama", "gemma4"] {
         let tokenizer = open(gguf(name)).unwrap();
         assert!(tokenizer.decode(&tokenizer.encode(&text).unwrap()) == text, "{name}");
     }
@@ -230,6 +323,7 @@ fn a_broken_vocabulary_is_named() {
         (gguf("llama").with("tokenizer.ggml.model", "bert"), "\"bert\" tokenizer is not supported"),
         (gguf("llama").with("tokenizer.ggml.scores", Value::List(vec![Value::F32(0.0)])), "1 entries for 700 tokens"),
         (gguf("llama").with("tokenizer.ggml.eos_token_id", Value::U32(700)), "outside the vocabulary"),
+        (gguf("llama").with("tokenizer.ggml.eos_token_ids", Value::List(vec![Value::U32(700)])), "eos_token_ids names"),
         (gguf("llama").with("tokenizer.ggml.tokens", list(&"a".repeat(20_000))), "over the limit"),
         (gguf("qwen2").with("tokenizer.ggml.merges", list("ab")), "merge 0 is not a pair"),
         (gguf("qwen2").without("tokenizer.ggml.merges"), "tokenizer.ggml.merges is missing"),
@@ -250,7 +344,7 @@ fn a_broken_vocabulary_is_named() {
 fn any_vocabulary_keeps_its_control_tokens_from_plain_text() {
     let spelling = || "[ab<▁Ġ ]{0,3}";
     let tokens = vec((spelling(), 0..7u32, -2..2i8), 1..12);
-    let models = select(vec!["gpt2", "llama"]);
+    let models = select(vec!["gpt2", "llama", "gemma4"]);
     proptest!(seeded(150), |(model in models, tokens in tokens, merges in vec("[ab<Ġ]{1,2} [ab<Ġ]{0,2}", 1..6), text in "[ab< é]{0,12}")| {
         let column = |value: fn(&(String, u32, i8)) -> Value| Value::List(tokens.iter().map(value).collect());
         let gguf = Gguf::new()

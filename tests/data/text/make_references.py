@@ -1,10 +1,11 @@
 """Writes references.json: tiny vocabularies, and what other programs make of texts with them.
 
-Needs llama.cpp's `llama-tokenize` on the path, and the `gguf`, `sentencepiece` and `transformers` packages.
+Needs llama.cpp 0.9.0's `llama-tokenize` on the path, and the `gguf`, `sentencepiece` and `transformers` packages.
 """
 
 import io
 import json
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -20,11 +21,28 @@ FOLDER = Path(__file__).parent
 CONTROLS, ADDED = ["<unk>", "<s>", "</s>", "<|end|>", "<|endoftext|>"], ["<think>"]
 MARKERS = CONTROLS + ADDED
 TEXTS = ["", "a", " jumps", "<s>a</s> b<|end|>\n c<think>  d", "".join(PIECES), *varied(8, seed=2)]
+# Backticks, marks after symbols and capitals, and runs of line ends with and without a token.
+TEXTS += [" `~^| a `~^|--`~^|", "?e\u0301 a\u0300HTTP ❤️❤️ a你好 it's", "a\n\n\n\n\nb" + "\n" * 11]
 PRE_TOKENIZERS = ["llama-bpe", "dbrx", "qwen2", "gpt-2", "olmo", "smollm", "refact", "tekken", "gpt-4o", "default"]
-PRE_TOKENIZERS += ["deepseek-coder", "deepseek-llm"]
+PRE_TOKENIZERS += ["deepseek-coder", "deepseek-llm", "deepseek-v3", "kimi-k2", "qwen35", "falcon", "glm4", "pixtral"]
 SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# What DeepSeek V3 and gpt-oss cut by in a folder, where all letters have a case.
+DEEPSEEK_SPLITS = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+CASED_SPLIT = "|".join(CASED_WORD % letters for letters in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*"))
+CASED_SPLIT += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+FOLDERS = {
+    **dict.fromkeys(["qwen2", "granite", "olmoe", "deepseek-v3", "gpt-oss"], "byte_pairs"),
+    **dict.fromkeys(["gemma3", "phi3", "mixtral"], "sentence_piece"),
+    "gemma4": "character_pairs",
+}
 CHATS = [
     [("user", " Hi, <b>you</b> & 'é'! \n")],
     [("system", "Be brief."), ("user", "One"), ("assistant", "<think>\nHm.\n</think>\n\nTwo"), ("user", "Three\n")],
@@ -47,6 +65,22 @@ def byte_pairs() -> dict:
     tokens = [*MARKERS, *sorted(model["vocab"], key=model["vocab"].get), "Ġjumps"]
     merges = [" ".join(pair) for pair in model["merges"]]
     return {"model": "gpt2", "tokens": tokens, "token_type": types(tokens), "merges": merges}
+
+
+def character_pairs() -> dict:
+    """Gemma 4's kind. Some characters have no token, and fall back to bytes."""
+    trained = tokenizers.Tokenizer(models.BPE())
+    trained.normalizer = normalizers.Replace(" ", "▁")
+    trained.pre_tokenizer = pre_tokenizers.Split(Regex("\n+"), "isolated")
+    # Hebrew, Arabic, the scripts of India and most emoji are left out.
+    texts = [re.sub("[\u0590-\u0dff\U00010000-\U0010ffff]", "", text) for text in varied(500, seed=3)]
+    trained.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=450, show_progress=False))
+    model = json.loads(trained.to_str())["model"]
+    single_bytes = [f"<0x{byte:02X}>" for byte in range(256)]
+    # No merges lead to the last one.
+    tokens = [*MARKERS, *single_bytes, *sorted(model["vocab"], key=model["vocab"].get), "\n" * 11]
+    merges = [" ".join(pair) for pair in model["merges"]]
+    return {"model": "gemma4", "tokens": tokens, "token_type": types(tokens), "merges": merges}
 
 
 def sentence_piece() -> dict:
@@ -88,7 +122,8 @@ def llama_cpp_ids(vocabulary: dict, settings: dict) -> list[list[int]]:
 def library_model(vocabulary: dict) -> models.BPE:
     ids = {token: number for number, token in enumerate(vocabulary["tokens"])}
     if "merges" in vocabulary:
-        return models.BPE(ids, [tuple(pair.split(" ")) for pair in vocabulary["merges"]])
+        merges = [tuple(pair.split(" ")) for pair in vocabulary["merges"]]
+        return models.BPE(ids, merges, byte_fallback=vocabulary["model"] == "gemma4")
     cuts = ((token[:at], token[at:]) for token in ids for at in range(1, len(token)))
     merges = [pair for pair in cuts if all(half in ids for half in pair)]
     return models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True)
@@ -96,14 +131,16 @@ def library_model(vocabulary: dict) -> models.BPE:
 
 def folder(family: str, vocabularies: dict) -> dict:
     """A tokenizer.json with the steps that the family's own has."""
-    name = "byte_pairs" if family in ("qwen2", "granite", "olmoe") else "sentence_piece"
+    name = FOLDERS[family]
     it = tokenizers.Tokenizer(library_model(vocabularies[name]))
     spaces, bytes_alone = normalizers.Replace(" ", "▁"), pre_tokenizers.ByteLevel(False, use_regex=False)
     normalizer, steps = {
         "qwen2": (normalizers.NFC(), [pre_tokenizers.Split(Regex(SPLIT), "isolated"), bytes_alone]),
         "granite": (None, [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]),
         "olmoe": (normalizers.NFC(), [pre_tokenizers.ByteLevel(False)]),
-        "gemma3": (spaces, [pre_tokenizers.Split(" ", "merged_with_previous")]),
+        "deepseek-v3": (None, [*(pre_tokenizers.Split(Regex(it), "isolated") for it in DEEPSEEK_SPLITS), bytes_alone]),
+        "gpt-oss": (None, [pre_tokenizers.Split(Regex(CASED_SPLIT), "isolated"), bytes_alone]),
+        **dict.fromkeys(["gemma3", "gemma4"], (spaces, [pre_tokenizers.Split(" ", "merged_with_previous")])),
         "phi3": (normalizers.Sequence([normalizers.Prepend("▁"), spaces]), []),
         "mixtral": (None, [pre_tokenizers.Metaspace(prepend_scheme="first", split=False)]),
     }[family]
@@ -113,7 +150,7 @@ def folder(family: str, vocabularies: dict) -> dict:
     if name == "byte_pairs":
         it.decoder = decoders.ByteLevel()
     else:
-        strip = [] if family == "gemma3" else [decoders.Strip(" ", 1)]
+        strip = [] if family.startswith("gemma") else [decoders.Strip(" ", 1)]
         it.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
         it.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     ids = [it.encode(text).ids for text in TEXTS]
@@ -133,11 +170,12 @@ def rendered(template: Path) -> list[str]:
 
 
 def main() -> None:
-    vocabularies = {"byte_pairs": byte_pairs(), "sentence_piece": sentence_piece()}
+    vocabularies = {"byte_pairs": byte_pairs(), "character_pairs": character_pairs(), "sentence_piece": sentence_piece()}
     cases = {name: ("byte_pairs", {"tokenizer.ggml.pre": name}) for name in PRE_TOKENIZERS} | {
         "no name": ("byte_pairs", {}),
         "llama": ("sentence_piece", {}),
         "gemma3": ("sentence_piece", {"tokenizer.ggml.add_space_prefix": False, "tokenizer.ggml.pre": "default"}),
+        "gemma4": ("character_pairs", {}),
         "phi3": ("sentence_piece", {"general.name": "Phi3"}),
     }
     sections = {
@@ -145,7 +183,7 @@ def main() -> None:
             case: {"vocabulary": name, "settings": settings, "ids": llama_cpp_ids(vocabularies[name], settings)}
             for case, (name, settings) in cases.items()
         },
-        "folders": {it: folder(it, vocabularies) for it in ["qwen2", "granite", "olmoe", "gemma3", "phi3", "mixtral"]},
+        "folders": {it: folder(it, vocabularies) for it in FOLDERS},
         "templates": {path.name: rendered(path) for path in sorted(FOLDER.glob("templates/*.jinja"))},
         "vocabularies": vocabularies,
         "inputs": {"texts": TEXTS, "chats": CHATS},

@@ -130,7 +130,11 @@ pub fn random_weights(dtype: DType, count: usize, size: f32, random: &mut fastra
     let mut decoded = vec![0.0; dtype.block_weights()];
     let mut pool = Vec::new();
     while pool.len() < 101 {
-        let block = Vec::from_iter((0..dtype.bytes(decoded.len())).map(|_| random.u8(..)));
+        let mut block = Vec::from_iter((0..dtype.bytes(decoded.len())).map(|_| random.u8(..)));
+        if dtype == DType::NVFP4 {
+            // Its four scales would hardly ever be small together.
+            block[..4].iter_mut().for_each(|scale| *scale %= 16);
+        }
         dtype.decode(&block, &mut decoded);
         if decoded.iter().all(|it| it.abs() <= size) && decoded.iter().any(|it| it.abs() >= size / 3.0) {
             pool.push(block);
