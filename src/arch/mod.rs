@@ -53,6 +53,10 @@ pub(crate) fn build(index: &Index, rope: &RopeOptions) -> Result<Network> {
     if name == "clip" {
         return unsupported("this is a vision projector, not a model; give the language model's file");
     }
+    // Some ternary models are stored so. Their tensors have the usual names and shapes, so only this key tells.
+    if metadata.get::<usize>("prism.hadamard.version")?.is_some() {
+        return unsupported("weights rotated by prism.hadamard.* are not supported; use another model");
+    }
     let Some(&(name, build)) = ARCHITECTURES.iter().find(|(known, _)| *known == name) else {
         let known: Vec<_> = ARCHITECTURES.iter().map(|(name, _)| *name).collect();
         return unsupported(&format!("the architecture {name:?} is not supported; use one of: {}", known.join(", ")));

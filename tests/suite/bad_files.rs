@@ -75,11 +75,12 @@ fn nothing_that_would_change_the_arithmetic_is_ignored() {
         edit(&mut gguf);
         gguf
     };
-    let cases: [(Gguf, &[&str]); 15] = [
+    let cases: [(Gguf, &[&str]); 16] = [
         (edited(|it| it.tensor("blk.0.ffn_up.weight").shape[1] += 256), &["blk.0.ffn_up.weight", "overlap"]),
         (gguf().with("general.architecture", "mamba"), &["\"mamba\" is not supported", "llama"]),
         (gguf().with("general.architecture", "clip"), &["vision projector"]),
         (gguf().with("general.type", "adapter"), &["LoRA"]),
+        (gguf().with("prism.hadamard.version", Value::U32(1)), &["prism.hadamard", "not supported"]),
         (gguf().with("llama.attention.clamp_kqv", Value::F32(8.0)), &["llama.attention.clamp_kqv = 8"]),
         (gguf().with("llama.rope.scaling.type", "exotic"), &["rope.scaling.type", "exotic"]),
         (gguf().with("llama.attention.head_count", Value::U32(0)), &["head_count is 0"]),
