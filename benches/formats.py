@@ -1,6 +1,7 @@
-"""Prints how fast each weight format decodes, on the default devices and on the CPU. Needs the `gguf` package.
+"""Prints how fast each weight format decodes, on the default devices and on the CPU.
 
-The model is one random layer of a 7B model's shape, with every matrix in the format.
+The model is one random layer of a 7B model's shape, with every matrix in the format. Needs the `gguf` package as
+llama.cpp 0.9.0 has it.
 """
 
 import json
@@ -30,6 +31,9 @@ def row_of(kind: gguf.GGMLQuantizationType, columns: int) -> np.ndarray:
     """Random blocks whose weights are small, and not so small that the processor slows down."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(1).integers(0, 256, (4096, size), dtype=np.uint8)
+    if kind.name == "NVFP4":
+        # Its four scales would hardly ever be small together.
+        blocks[:, :4] %= 8
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).reshape(len(blocks), -1).max(axis=1)
     return np.resize(blocks[(peaks > 1e-3) & (peaks < 0.1)], (columns // weights, size)).ravel()
