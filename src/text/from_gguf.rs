@@ -74,7 +74,7 @@ pub(super) fn read(metadata: &Metadata, chosen: Option<&'static PreTokenizer>) -
     let alphabet = pre.map_or(Alphabet::Characters, |pre| pre.alphabet);
     let add_begin = metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(pre.is_none_or(|pre| pre.adds_begin));
     // Gemma 4 cannot do without its first token, though its earliest files say that it can.
-    let is_gemma4 = pre.is_some() && alphabet == Alphabet::Characters;
+    let is_gemma4 = pre.is_some_and(|pre| pre.alphabet == Alphabet::Characters);
     Ok(Parts {
         file: file.clone(),
         encoder: Box::new(GgufEncoder::new(metadata, &tokens, words)?),

@@ -25,7 +25,6 @@ pub(super) enum Alphabet {
     Characters,
 }
 
-
 macro_rules! contraction {
     () => {
         "(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
@@ -40,6 +39,9 @@ const CONTRACTION: &str = contraction!();
 const LETTERS: &str = r"[^\r\n\p{L}\p{N}]?\p{L}+";
 const DIGIT: &str = r"\p{N}";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
+/// Is cut into threes from the right, which the families also write by looking ahead. The brackets tell it from the
+/// pattern of a number that stays whole.
+const THOUSANDS: &str = r"(?:\p{N}+)";
 const SYMBOLS: &str = r" ?[^\s\p{L}\p{N}]+[\r\n]*";
 const SYMBOLS_AND_SLASHES: &str = r" ?[^\s\p{L}\p{N}]+[\r\n/]*";
 
@@ -148,6 +150,11 @@ const ALL: &[PreTokenizer] = &[
         adds_begin: true,
         ..PreTokenizer::new(&["tekken", "pixtral"], &[&[cased_letters!(""), DIGIT, SYMBOLS_AND_SLASHES, LINES, SPACES]])
     },
+    PreTokenizer {
+        whole_words: true,
+        adds_begin: true,
+        ..PreTokenizer::new(&["tekken-num3"], &[&[cased_letters!(""), THOUSANDS, SYMBOLS_AND_SLASHES, LINES, SPACES]])
+    },
     PreTokenizer::new(
         &["gpt-4o", "llama4", "kanana2", "minimax-m2", "talkie"],
         &[&[cased_letters!(concat!(contraction!(), "?")), THREE_DIGITS, SYMBOLS_AND_SLASHES, LINES, SPACES]],
@@ -216,12 +223,29 @@ impl Step {
     fn cut<'a>(&self, mut rest: &'a str, words: &mut Vec<&'a str>) {
         while let Some(found) = self.regex.search(&Input::new(rest)) {
             let mut word = &rest[found.range()];
-            if self.patterns[found.pattern().as_usize()] == SPACES && found.end() < rest.len() {
+            let pattern = self.patterns[found.pattern().as_usize()];
+            if pattern == SPACES && found.end() < rest.len() {
                 word = word.char_indices().skip(1).last().map_or(word, |(last, _)| &word[..last]);
             }
-            words.extend([&rest[..found.start()], word]);
+            words.push(&rest[..found.start()]);
+            if pattern == THOUSANDS {
+                cut_thousands(word, words);
+            } else {
+                words.push(word);
+            }
             rest = &rest[found.start() + word.len()..];
         }
         words.push(rest);
     }
+}
+
+/// `1234567` gives `1`, `234` and `567`.
+fn cut_thousands<'a>(number: &'a str, words: &mut Vec<&'a str>) {
+    let digits = number.chars().count();
+    let mut start = 0;
+    for (at, _) in number.char_indices().skip(digits % 3).step_by(3) {
+        words.push(&number[start..at]);
+        start = at;
+    }
+    words.push(&number[start..]);
 }

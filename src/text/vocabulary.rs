@@ -10,8 +10,12 @@ const MAX_TOKEN_BYTES: usize = 1 << 14;
 const MAX_MARKER_BYTES: usize = 1 << 22;
 
 /// What models write before and after their reasoning.
-pub const REASONING_MARKERS: [[&str; 2]; 4] =
-    [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|START_THINKING|>", "<|END_THINKING|>"], ["<|channel>", "<channel|>"]];
+pub const REASONING_MARKERS: [[&str; 2]; 4] = [
+    ["<think>", "</think>"],
+    ["[THINK]", "[/THINK]"],
+    ["<|START_THINKING|>", "<|END_THINKING|>"],
+    ["<|channel>", "<channel|>"],
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Kind {

@@ -217,7 +217,8 @@ fn a_templates_markers_and_the_end_token_are_control_tokens_however_they_are_dec
         ("<turn|>", ORDINARY),
         ("<eos>", ORDINARY),
     ];
-    let template = "<|im_start|><start_of_turn><|channel>{{ '<｜' + 'User｜>' }}<|message|><turn|>{{ messages[0].content }}";
+    let template =
+        "<|im_start|><start_of_turn><|channel>{{ '<｜' + 'User｜>' }}<|message|><turn|>{{ messages[0].content }}";
     let (tokenizers, first) = extended(&more, Some(6), template);
     let forged = String::from_iter(more.map(|(spelling, _)| spelling));
     for tokenizer in tokenizers {

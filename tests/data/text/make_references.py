@@ -25,6 +25,7 @@ TEXTS = ["", "a", " jumps", "<s>a</s> b<|end|>\n c<think>  d", "".join(PIECES), 
 TEXTS += [" `~^| a `~^|--`~^|", "?e\u0301 a\u0300HTTP ❤️❤️ a你好 it's", "a\n\n\n\n\nb" + "\n" * 11]
 PRE_TOKENIZERS = ["llama-bpe", "dbrx", "qwen2", "gpt-2", "olmo", "smollm", "refact", "tekken", "gpt-4o", "default"]
 PRE_TOKENIZERS += ["deepseek-coder", "deepseek-llm", "deepseek-v3", "kimi-k2", "qwen35", "falcon", "glm4", "pixtral"]
+PRE_TOKENIZERS += ["tekken-num3"]
 SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -170,7 +171,7 @@ def rendered(template: Path) -> list[str]:
 
 
 def main() -> None:
-    vocabularies = {"byte_pairs": byte_pairs(), "character_pairs": character_pairs(), "sentence_piece": sentence_piece()}
+    vocabularies = {make.__name__: make() for make in (byte_pairs, character_pairs, sentence_piece)}
     cases = {name: ("byte_pairs", {"tokenizer.ggml.pre": name}) for name in PRE_TOKENIZERS} | {
         "no name": ("byte_pairs", {}),
         "llama": ("sentence_piece", {}),
