@@ -33,7 +33,13 @@ impl DType {
         // Random blocks reach about what the largest scale allows, and weights shrink in step with the scale.
         let peaks = self.blocks_and_peaks(&mut Rng::with_seed(1)).take(1000).map(|(_, peak)| peak).collect::<Vec<_>>();
         let largest = peaks.into_iter().fold(0.0, f32::max);
-        Some(largest / half::f16::MAX.to_f32() * half::f16::MIN_POSITIVE.to_f32() / 2.0)
+        let limit = largest / half::f16::MAX.to_f32() * half::f16::MIN_POSITIVE.to_f32();
+        Some(match self {
+            // Every block reaches its largest quant, so these need no margin. Nor can they spare one: their weights
+            // are hardly larger than their scales, and sums of still smaller ones underflow in f16.
+            Self::TQ1_0 | Self::TQ2_0 | Self::Q1_0 | Self::Q2_0 => limit,
+            _ => limit / 2.0,
+        })
     }
 
     /// Endless random blocks of finite weights, each with the magnitude of its largest.
