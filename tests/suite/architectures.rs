@@ -29,7 +29,7 @@ fn every_architecture_matches_transformers_in_both_spellings_of_its_settings() {
 
 #[test]
 fn every_architecture_matches_transformers_from_the_gguf_that_llama_cpp_converts_it_to() {
-    for mut family in Family::all() {
+    for mut family in Family::all().filter(Family::has_gguf) {
         let source = Source::memory(family.convert().bytes());
         family.check(&family.load_from(source, &on_cpu()));
     }

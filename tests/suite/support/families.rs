@@ -1,6 +1,6 @@
 //! Tiny models of each architecture as safetensors folders and as GGUFs, with the logits that `transformers` gives.
 
-use std::fs;
+use std::{fs, sync::LazyLock};
 
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -15,14 +15,16 @@ use super::{
 const VOCABULARY: usize = 40;
 const POSITIONS: [usize; 3] = [0, 11, 23];
 
-fn cases() -> Map<String, Value> {
-    serde_json::from_str(include_str!("../../data/architectures.json")).unwrap()
-}
+static CASES: LazyLock<Map<String, Value>> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../../data/architectures.json")).unwrap());
 
 fn setting(value: &Value) -> gguf::Value {
     match value {
         Value::Bool(flag) => gguf::Value::Bool(*flag),
         Value::String(text) => text.as_str().into(),
+        Value::Array(items) if items.iter().any(|it| it.as_u64() > Some(u32::MAX.into())) => {
+            gguf::Value::List(items.iter().map(|it| gguf::Value::U64(it.as_u64().unwrap())).collect())
+        }
         Value::Array(items) => gguf::Value::List(items.iter().map(setting).collect()),
         number if number.is_u64() => gguf::Value::U32(number.as_u64().unwrap() as u32),
         number => gguf::Value::F32(number.as_f64().unwrap() as f32),
@@ -40,32 +42,50 @@ pub struct Family {
 
 impl Family {
     pub fn all() -> impl Iterator<Item = Self> {
-        cases().into_iter().map(|(name, _)| Self::named(&name))
+        CASES.keys().map(|name| Self::named(name))
     }
 
     pub fn named(name: &str) -> Self {
-        let (case, folder) = (&cases()[name], tempfile::tempdir().unwrap());
+        let (case, folder) = (&CASES[name], tempfile::tempdir().unwrap());
         let (mut header, mut data) = (json!({}), Vec::new());
         for (seed, (tensor, shape)) in case["tensors"].as_object().unwrap().iter().enumerate() {
             let (lengths, start): (Vec<usize>, _) = (serde_json::from_value(shape.clone()).unwrap(), data.len());
+            let is_packed = tensor.ends_with("_blocks") || tensor.ends_with("_scales");
             for index in (7919 * seed..).take(lengths.iter().product()) {
-                let uniform = ((index * index % 65521 * 40503 + index) % 256) as f32 / 256.0;
-                data.extend((if lengths.len() == 1 { uniform + 0.5 } else { (uniform - 0.5) / 2.0 }).to_le_bytes());
+                let byte = ((index * index % 65521 * 40503 + index) % 256) as u8;
+                let uniform = f32::from(byte) / 256.0;
+                match lengths.len() {
+                    _ if is_packed => data.push(if tensor.ends_with("_blocks") { byte } else { 122 + byte % 3 }),
+                    _ if tensor.ends_with("A_log") => data.extend((3.0 * uniform - 4.0).to_le_bytes()),
+                    1 => data.extend((uniform + 0.5).to_le_bytes()),
+                    _ => data.extend(((uniform - 0.5) / 2.0).to_le_bytes()),
+                }
             }
-            header[tensor] = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
+            let dtype = if is_packed { "U8" } else { "F32" };
+            header[tensor] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
+        }
+        let numbers = bytemuck::pod_collect_to_vec(&data);
+        for (tensor, integers) in case["integers"].as_object().unwrap() {
+            let (integers, start): (Vec<u64>, _) = (serde_json::from_value(integers.clone()).unwrap(), data.len());
+            data.extend(bytemuck::cast_slice(&integers));
+            header[tensor] = json!({"dtype": "I64", "shape": [integers.len()], "data_offsets": [start, data.len()]});
         }
         let header = header.to_string();
         let file = [&header.len().to_le_bytes(), header.as_bytes(), &data].concat();
         fs::write(folder.path().join("model.safetensors"), file).unwrap();
         let (configs, expected) = serde_json::from_value(json!([case["configs"], case["logits"]])).unwrap();
-        let it = Self { name: name.into(), folder, configs, expected, numbers: bytemuck::pod_collect_to_vec(&data) };
+        let it = Self { name: name.into(), folder, configs, expected, numbers };
         it.configure(&it.configs[0]);
         it
     }
 
+    pub fn has_gguf(&self) -> bool {
+        !CASES[&self.name]["gguf"].is_null()
+    }
+
     /// As llama.cpp's converter writes it. If that loses a setting, it expects the logits without it from now on.
     pub fn convert(&mut self) -> Gguf {
-        let converted = &cases()[&self.name]["gguf"];
+        let converted = &CASES[&self.name]["gguf"];
         if let Ok(logits) = serde_json::from_value(converted["logits"].clone()) {
             self.expected = logits;
         }
@@ -75,9 +95,10 @@ impl Family {
         }
         for (name, tensor) in converted["tensors"].as_object().unwrap() {
             let numbers: Vec<f32> = serde_json::from_value(tensor["numbers"].clone()).unwrap_or_else(|_| {
-                let runs: Vec<(usize, usize)> = serde_json::from_value(tensor["runs"].clone()).unwrap();
+                let runs: Vec<(usize, usize, usize)> = serde_json::from_value(tensor["runs"].clone()).unwrap();
                 let plus = tensor["plus"].as_f64().unwrap() as f32;
-                runs.into_iter().flat_map(|(start, len)| &self.numbers[start..][..len]).map(|it| it + plus).collect()
+                let picked = runs.into_iter().flat_map(|(start, len, step)| self.numbers[start..].iter().step_by(step).take(len));
+                picked.map(|it| it + plus).collect()
             });
             let shape = serde_json::from_value(tensor["shape"].clone()).unwrap();
             file.tensors.push(Tensor {
