@@ -85,6 +85,7 @@ impl Net<'_> {
         const KEY: &str = "attention.sliding_window_pattern";
         let layers = self.config.layers;
         if let Some(kinds) = self.settings.for_each_layer::<&str>("layer_types", layers)? {
+            self.settings.pass_over(&[KEY]);
             let known = ["sliding_attention", "full_attention"];
             let odd = kinds.iter().find(|kind| !known.contains(kind));
             odd.map_or(Ok(()), |kind| Err(self.settings.unsupported("layer_types", kind)))?;

@@ -147,12 +147,6 @@ impl Graph {
         !self.is_positional() && !self.descriptions().any(|it| matches!(it.weights, WeightUse::Table))
     }
 
-    /// The tables that stay in their file.
-    pub(crate) fn file_tables(&self) -> impl Iterator<Item = Weight> {
-        let readers = self.values().filter(|&value| matches!(self.describe(value).weights, WeightUse::FileTable));
-        readers.flat_map(|value| self.node(value).op.weights())
-    }
-
     pub(crate) fn mixtures(&self) -> impl Iterator<Item = Experts> {
         self.descriptions().filter_map(|it| match it.weights {
             WeightUse::Experts { experts, .. } => Some(experts),

@@ -187,7 +187,7 @@ fn random_requests_get_what_they_would_alone() {
 
 #[test]
 fn random_requests_get_what_they_would_alone_in_both_splits() {
-    for name in KINDS.into_iter().chain(["glm4moe"]) {
+    for name in KINDS.into_iter().chain(["glm4moe", "qwen4exp", "gemma4 e", "deepseek v3", "nemotron_h"]) {
         churn(name, &options(&batching_cards(3)), 5, 30);
         churn(name, &in_tensors(options(&batching_cards(3))), 6, 30);
     }

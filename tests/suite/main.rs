@@ -28,6 +28,7 @@ mod replies;
 mod report;
 mod rope;
 mod sessions;
+mod settings;
 mod sharing;
 mod sources;
 mod support;

@@ -97,7 +97,9 @@ impl Family {
             let numbers: Vec<f32> = serde_json::from_value(tensor["numbers"].clone()).unwrap_or_else(|_| {
                 let runs: Vec<(usize, usize, usize)> = serde_json::from_value(tensor["runs"].clone()).unwrap();
                 let plus = tensor["plus"].as_f64().unwrap() as f32;
-                let picked = runs.into_iter().flat_map(|(start, len, step)| self.numbers[start..].iter().step_by(step).take(len));
+                let picked = runs
+                    .into_iter()
+                    .flat_map(|(start, len, step)| self.numbers[start..].iter().step_by(step).take(len));
                 picked.map(|it| it + plus).collect()
             });
             let shape = serde_json::from_value(tensor["shape"].clone()).unwrap();
