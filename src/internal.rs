@@ -2,7 +2,9 @@
 //!
 //! **None of this is part of the interface.** Any release may change or remove it.
 
-use crate::{Engine, Model, ModelInfo, Result, Session, Source, Tokenizer, backend::cpu::CpuBackend};
+use crate::{
+    ChatPrompt, Engine, Model, ModelInfo, Request, Result, Session, Source, Tokenizer, backend::cpu::CpuBackend,
+};
 pub use crate::{
     api::{Inspection, TypeTotal},
     backend::{
@@ -22,6 +24,21 @@ pub use crate::{
 
 pub fn open_tokenizer(source: impl Into<Source>, pre_tokenizer: Option<&str>) -> Result<Tokenizer> {
     Tokenizer::open_with(source, pre_tokenizer)
+}
+
+/// What [`Engine::add`] checks, for a thread that does not have the engine.
+pub fn check_request(request: &Request, context: usize, vocabulary: usize) -> Result<()> {
+    request.check(context, vocabulary)
+}
+
+/// Whether the reply is a series of messages with headers, which only its parser can make readable.
+pub fn has_channels(prompt: &ChatPrompt) -> bool {
+    prompt.has_channels
+}
+
+/// The bytes of a token's text, or of a control token's spelling.
+pub fn token_bytes(tokenizer: &Tokenizer, token: u32) -> &[u8] {
+    tokenizer.control_spelling(token).map_or(tokenizer.bytes(token), str::as_bytes)
 }
 
 pub fn verify(model: &Model, source: impl Into<Source>) -> Result<()> {

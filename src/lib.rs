@@ -70,8 +70,11 @@ pub use options::{Devices, HostCompute, LoadMode, LoadOptions, PinMode, SplitMod
 pub use plan::{DevicePlan, Plan, Rung};
 pub use progress::{OnProgress, Progress};
 pub use quant::DType;
-pub use sample::{ControlTokens, GenerateOptions, Logprobs, Sampler, Sampling, StopReason};
+pub use sample::{GenerateOptions, LogitsRule, Logprobs, Sampler, Sampling, StopReason};
 pub use source::Source;
 #[cfg(feature = "hub")]
 pub use source::hub;
-pub use text::{Message, Tokenizer};
+pub use text::{
+    ChatOptions, ChatPrompt, ChatTemplate, Constraint, ControlTokens, Decoder, Grammar, Message, ReplyParser,
+    ReplyPart, Tokenizer, Tool, ToolCall, ToolChoice,
+};

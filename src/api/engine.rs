@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::Model;
 use crate::{
-    EngineStats, Error, Event, Logprobs, Progress, Request, RequestId, Result, Sampler, StopReason,
-    backend::check_tokens,
+    EngineStats, Error, Event, Logprobs, Progress, Request, RequestId, Result, StopReason,
     cache::Capacity,
     engine::{Entry, Scheduled, Scheduler},
     exec::{Executor, Pass, Traffic, Wanted},
     plan::PAGE_ROWS,
-    sample::Reply,
+    sample::{Pool, Pooling, Reply},
     units::MIB,
 };
 
@@ -71,16 +70,17 @@ struct Running {
     prompt_tokens: usize,
     /// As far as its progress has been reported. It may compute its prompt again, after it was set back.
     reported: usize,
-    sampler: Sampler,
     reply: Reply,
     logprobs: Option<usize>,
     tokens_only: bool,
+    /// For an embedding, in place of any token.
+    pool: Option<Pool>,
 }
 
 impl Running {
     /// How many of the likeliest tokens are enough for it. `None` if it needs all logits.
     fn candidates(&self) -> Option<usize> {
-        self.sampler.candidates().filter(|_| self.logprobs.is_none())
+        self.reply.candidates().filter(|_| self.logprobs.is_none())
     }
 }
 
@@ -112,22 +112,28 @@ impl Engine {
 
     /// Queues a request, or refuses it at once. It starts when there is room, in the order of arrival.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
-        let Request { prompt, options, logprobs, snapshots, tokens_only } = request;
-        let reply = Reply::new(&prompt, &options)?;
-        let sampler = Sampler::new(&options.sampling)?;
-        if prompt.len() > self.context() {
-            return Err(Error::ContextFull { needed: prompt.len(), context: self.context() });
-        }
-        check_tokens(&prompt, self.executor.vocabulary)?;
+        request.check(self.context(), self.executor.vocabulary)?;
+        let Request { mut prompt, options, logprobs, snapshots, tokens_only, is_embedding } = request;
+        let reply = Reply::new(&prompt, &options, self.executor.vocabulary)?;
         if !tokens_only {
             self.model.tokenizer()?;
         }
         let id = RequestId(self.next_id);
         self.next_id += 1;
-        self.requests
-            .insert(id, Running { prompt_tokens: prompt.len(), reported: 0, sampler, reply, logprobs, tokens_only });
+        let pooling = is_embedding.then(|| self.model.embedder().pooling);
+        // In a decoder, later tokens change nothing of the first one's state.
+        if pooling == Some(Pooling::First) {
+            prompt.truncate(1);
+        }
+        let pool = pooling.map(|_| Pool::default());
+        let running = Running { prompt_tokens: prompt.len(), reported: 0, reply, logprobs, tokens_only, pool };
+        self.requests.insert(id, running);
         let chunk = self.executor.step_size(prompt.len());
         self.scheduler.add(id, prompt, &snapshots, chunk);
+        // The cache has keys and values, and no hidden states.
+        if pooling == Some(Pooling::Mean) {
+            self.scheduler.forbid_reuse(id);
+        }
         Ok(id)
     }
 
@@ -168,6 +174,7 @@ impl Engine {
             && let Some(Scheduled { moves, batch, entries }) = self.scheduler.schedule()
         {
             let wanted = match entries.split_last() {
+                _ if entries.iter().any(|entry| self.pools_every_row(entry)) => Wanted::AllRows,
                 Some((last, others)) if !others.iter().any(|entry| entry.draws) => {
                     if last.draws {
                         Wanted::LastRow
@@ -186,10 +193,15 @@ impl Engine {
         // Counted from the end, since a pass that wants only its last row may have moved that one.
         let mut rows_after: usize = entries.iter().map(|entry| entry.positions.len()).sum();
         let mut draws = Vec::new();
+        let mut embeddings = Vec::new();
         for entry in &entries {
             rows_after -= entry.positions.len();
-            if entry.draws && self.requests.contains_key(&entry.request) {
-                draws.push((last_row - rows_after, entry.request));
+            match self.requests.get(&entry.request).map(|running| &running.pool) {
+                Some(None) if entry.draws => draws.push((last_row - rows_after, entry.request)),
+                Some(Some(_)) if entry.draws || self.pools_every_row(entry) => {
+                    embeddings.push((last_row - rows_after, entry));
+                }
+                _ => {}
             }
         }
         // With tokens to draw, the head goes into the device's queue before anything is waited for.
@@ -200,6 +212,37 @@ impl Engine {
         let together = self.executor.layout.sizes.logit_rows;
         for neighbours in draws.chunk_by(|a, b| a.0 + 1 == b.0) {
             neighbours.chunks(together).try_for_each(|draws| self.draw_rows(draws))?;
+        }
+        embeddings.into_iter().try_for_each(|(last_row, entry)| self.pool_rows(last_row, entry))
+    }
+
+    fn pools_every_row(&self, entry: &Entry) -> bool {
+        let is_embedding = self.requests.get(&entry.request).is_some_and(|running| running.pool.is_some());
+        is_embedding && self.model.embedder().pooling == Pooling::Mean
+    }
+
+    /// Adds a span's hidden states to its embedding, and ends the request after its last span.
+    fn pool_rows(&mut self, last_row: usize, entry: &Entry) -> Result<()> {
+        let count = if self.pools_every_row(entry) { entry.positions.len() } else { 1 };
+        let Some(Running { pool: Some(pool), .. }) = self.requests.get_mut(&entry.request) else { return Ok(()) };
+        // It may have been set back, and be starting again.
+        if entry.positions.start == 0 {
+            *pool = Pool::default();
+        }
+        let end = last_row + 1;
+        let together = self.executor.layout.sizes.logit_rows;
+        for first in (end - count..end).step_by(together) {
+            let rows = first..end.min(first + together);
+            let states = self.executor.hidden_states(rows.clone())?;
+            states.chunks(states.len() / rows.len()).for_each(|state| pool.add(state));
+        }
+        match entry.draws.then(|| pool.normalised()) {
+            Some(Ok(vector)) => {
+                self.events.push(Event::Embedding { request: entry.request, vector });
+                self.end(entry.request, StopReason::EndOfText, None);
+            }
+            Some(Err(error)) => self.end(entry.request, StopReason::Failed, Some(error)),
+            None => {}
         }
         Ok(())
     }
@@ -239,8 +282,7 @@ impl Engine {
         }
         let (tokens, _) = self.scheduler.sequence(id);
         let is_full = tokens.len() == context;
-        let token =
-            if has_candidates { running.sampler.draw(row)? } else { running.sampler.sample_after(tokens, row)? };
+        let token = if has_candidates { running.reply.sampler.draw(row)? } else { running.reply.draw(tokens, row)? };
         let text = match running.tokens_only {
             true => {
                 running.reply.tokens.push(token);
@@ -263,7 +305,8 @@ impl Engine {
         // A reply that has ended by itself holds nothing back.
         let text = if running.reply.stop_reason.is_some() { String::new() } else { running.reply.stop(reason) };
         let reused_tokens = self.scheduler.remove(id);
-        self.events.push(Event::Finished { request: id, reason, text, reused_tokens, error });
+        let stop_string = running.reply.stop_string().map(str::to_owned);
+        self.events.push(Event::Finished { request: id, reason, text, reused_tokens, stop_string, error });
     }
 }
 

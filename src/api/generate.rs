@@ -1,23 +1,21 @@
 //! Generation, as an iterator of text.
 
 use super::Session;
-use crate::{GenerateOptions, Result, Sampler, StopReason, sample::Reply};
+use crate::{GenerateOptions, Result, StopReason, sample::Reply};
 
 /// Pieces of generated text, each valid UTF-8 and not empty. Made by [`Session::generate`].
 #[derive(Debug)]
 pub struct Generation<'a> {
     session: &'a mut Session,
-    sampler: Sampler,
     reply: Reply,
 }
 
 impl<'a> Generation<'a> {
     pub(super) fn start(session: &'a mut Session, prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
-        let reply = Reply::new(prompt, options)?;
-        let sampler = Sampler::new(&options.sampling)?;
+        let reply = Reply::new(prompt, options, session.vocabulary())?;
         session.model.tokenizer()?;
         session.become_prompt(prompt)?;
-        Ok(Self { session, sampler, reply })
+        Ok(Self { session, reply })
     }
 
     /// The tokens generated so far, without the one that ended the text.
@@ -42,7 +40,7 @@ impl<'a> Generation<'a> {
             }
             self.session.append(&[last], None)?;
         }
-        let token = self.session.draw(&mut self.sampler)?;
+        let token = self.session.draw_for(&mut self.reply)?;
         Ok(self.reply.push(token, self.session.model.tokenizer()?))
     }
 }

@@ -15,6 +15,7 @@ use crate::{
     load,
     network::Network,
     plan::{Sizes, StateLayout},
+    sample::Embedder,
     source::Part,
     text::LazyTokenizer,
     threads,
@@ -25,6 +26,7 @@ pub struct ModelFile {
     network: Arc<Network>,
     parts: Vec<Part>,
     sampling: Sampling,
+    embedder: Embedder,
     tokenizer: LazyTokenizer,
 }
 
@@ -45,7 +47,9 @@ impl ModelFile {
     pub(crate) fn new(index: Index, rope: &RopeOptions) -> Result<Self> {
         let network = Arc::new(arch::build(&index, rope)?);
         let sampling = Sampling::recommended(&index);
-        Ok(Self { network, parts: index.parts, sampling, tokenizer: LazyTokenizer::new(index.metadata, index.folder) })
+        let embedder = Embedder::read(&index, network.architecture)?;
+        let tokenizer = LazyTokenizer::new(index.metadata, index.folder);
+        Ok(Self { network, parts: index.parts, sampling, embedder, tokenizer })
     }
 
     /// The sampling that the model's files recommend, and the defaults where they are silent.
@@ -85,7 +89,8 @@ impl ModelFile {
 
     fn load_on(self, backends: &[Arc<dyn Backend>], options: &LoadOptions) -> Result<Model> {
         let (model, plan, first) = loader::load(&self.network, &self.parts, backends, options)?;
-        Ok(Model(Arc::new(Loaded { model, plan, tokenizer: self.tokenizer, first: Mutex::new(first) })))
+        let Self { tokenizer, embedder, .. } = self;
+        Ok(Model(Arc::new(Loaded { model, plan, tokenizer, embedder, first: Mutex::new(first) })))
     }
 }
 
@@ -139,6 +144,7 @@ struct Loaded {
     model: LoadedModel,
     plan: Plan,
     tokenizer: LazyTokenizer,
+    embedder: Embedder,
     /// What the load prepared for the first session or engine.
     first: Mutex<Option<Executor>>,
 }
@@ -178,6 +184,18 @@ impl Model {
     /// Sizes that follow from the header.
     pub fn info(&self) -> ModelInfo {
         ModelInfo::new(&self.0.model.network)
+    }
+
+    /// The tokens of a text for [`Request::embedding`](crate::Request::embedding), with those that the model
+    /// expects before and after it.
+    pub fn encode_for_embedding(&self, text: &str) -> Result<Vec<u32>> {
+        let tokenizer = self.tokenizer()?;
+        let tokens = tokenizer.begin_token().into_iter().chain(tokenizer.encode(text)?);
+        Ok(tokens.chain(self.0.embedder.end_token).collect())
+    }
+
+    pub(super) fn embedder(&self) -> Embedder {
+        self.0.embedder
     }
 
     /// Where the model went.

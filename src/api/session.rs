@@ -8,7 +8,7 @@ use crate::{
     backend::{Batch, Span, check_tokens},
     error::require,
     exec::{Executor, Pass, Traffic, Wanted},
-    sample::check_finite,
+    sample::{Reply, check_finite},
 };
 
 /// Hears the logits at each position.
@@ -80,7 +80,19 @@ impl Session {
         self.draw(sampler)
     }
 
-    pub(super) fn draw(&mut self, sampler: &mut Sampler) -> Result<u32> {
+    pub(super) fn vocabulary(&self) -> usize {
+        self.executor.vocabulary
+    }
+
+    pub(super) fn draw_for(&mut self, reply: &mut Reply) -> Result<u32> {
+        if reply.candidates().is_some() {
+            return self.draw(&mut reply.sampler);
+        }
+        self.run_head(None)?;
+        reply.draw(&self.tokens, &self.logits)
+    }
+
+    fn draw(&mut self, sampler: &mut Sampler) -> Result<u32> {
         // A few candidates are selected on the device, so that the logits need not cross the bus.
         let Some(count) = sampler.candidates() else {
             self.run_head(None)?;

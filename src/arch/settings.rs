@@ -31,7 +31,8 @@ const ARITHMETIC: &[(&str, &[f64])] = &[
     ("expert_weights_scale", &[0.0, 1.0]),
     ("final_logit_softcapping", &[0.0]),
     ("logit_scale", &[0.0, 1.0]),
-    ("pooling_type", &[0.0]),
+    // Pooling comes after the layers. A reranker, which is 4, has a head of its own.
+    ("pooling_type", &[0.0, 1.0, 2.0, 3.0]),
     ("residual_scale", &[0.0, 1.0]),
     ("rope.dimension_sections", &[]),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0]),

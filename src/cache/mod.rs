@@ -53,6 +53,8 @@ pub(crate) struct Lease {
     pub reused: usize,
     /// Where it parts from the prefixes that were cached.
     pub matched: usize,
+    /// The node of the one snapshot that follows its reply.
+    reply_snapshot: Option<NodeId>,
 }
 
 #[derive(Clone, Copy)]
@@ -131,9 +133,9 @@ impl PrefixCache {
     }
 
     /// A slot and pages for all of `tokens`, if that leaves `spare` pages to others.
-    pub fn acquire(&mut self, tokens: &[u32], spare: usize) -> Option<Lease> {
+    pub fn acquire(&mut self, tokens: &[u32], spare: usize, reuses: bool) -> Option<Lease> {
         let page_rows = self.capacity.page_rows;
-        let mut path = self.find(tokens);
+        let mut path = if reuses { self.find(tokens) } else { Vec::new() };
         let matched = path.len() * page_rows;
         path.truncate(self.resumable(&path));
         let count = tokens.len().div_ceil(page_rows);
@@ -161,7 +163,7 @@ impl PrefixCache {
                 None => self.take_page()?,
             });
         }
-        Some(Lease { slot, pages, reused: path.len() * page_rows, matched, path })
+        Some(Lease { slot, pages, reused: path.len() * page_rows, matched, path, reply_snapshot: None })
     }
 
     /// Gives `lease` room for `tokens`, one more at most than it has. Returns whether there is any.
@@ -201,6 +203,15 @@ impl PrefixCache {
     pub fn snapshot(&mut self, lease: &Lease) {
         let Some(&node) = lease.path.last().filter(|&&node| self.tree[node].snapshot.is_none()) else { return };
         self.tree[node].snapshot = self.store(Entry::Snapshot(node), Unit::Slot(lease.slot));
+    }
+
+    /// The same, in place of the last one that was taken this way. A long reply would crowd out all others.
+    pub fn move_reply_snapshot(&mut self, lease: &mut Lease) {
+        let Some(&node) = lease.path.last().filter(|&&node| self.tree[node].snapshot.is_none()) else { return };
+        if let Some(stored) = lease.reply_snapshot.replace(node).and_then(|last| self.tree[last].snapshot.take()) {
+            self.forget(stored);
+        }
+        self.snapshot(lease);
     }
 
     pub fn release(&mut self, Lease { slot, pages, path, .. }: Lease) {

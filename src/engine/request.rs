@@ -1,6 +1,6 @@
 //! What goes into an engine, and what comes out.
 
-use crate::{Error, GenerateOptions, Logprobs, Progress, StopReason};
+use crate::{ChatPrompt, Error, GenerateOptions, Logprobs, Progress, Result, StopReason, backend::check_tokens};
 
 /// A prompt to continue. It borrows nothing, so it can be made on any thread.
 #[derive(Clone, Debug)]
@@ -19,12 +19,33 @@ pub struct Request {
     pub snapshots: Vec<usize>,
     /// Makes no text, so that no tokenizer is needed, and no token or stop string ends the reply.
     pub tokens_only: bool,
+    pub(crate) is_embedding: bool,
 }
 
 impl Request {
     /// A request without log-probabilities or snapshots of its own.
     pub fn new(prompt: Vec<u32>, options: GenerateOptions) -> Self {
-        Self { prompt, options, logprobs: None, snapshots: Vec::new(), tokens_only: false }
+        Self { prompt, options, logprobs: None, snapshots: Vec::new(), tokens_only: false, is_embedding: false }
+    }
+
+    /// A request for the reply to a conversation, with its grammar and with snapshots at the ends of messages.
+    /// Give its text to [`ChatPrompt::parser`].
+    pub fn chat(prompt: &ChatPrompt, options: &GenerateOptions) -> Self {
+        Self { snapshots: prompt.snapshots.clone(), ..Self::new(prompt.tokens.clone(), options.for_chat(prompt)) }
+    }
+
+    /// A request that draws no token, and gives one [`Event::Embedding`].
+    pub fn embedding(tokens: Vec<u32>) -> Self {
+        Self { tokens_only: true, is_embedding: true, ..Self::new(tokens, GenerateOptions::default()) }
+    }
+
+    /// Fails if an engine with this context and vocabulary would refuse it.
+    pub(crate) fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
+        self.options.check(&self.prompt, vocabulary)?;
+        if self.prompt.len() > context {
+            return Err(Error::ContextFull { needed: self.prompt.len(), context });
+        }
+        check_tokens(&self.prompt, vocabulary)
     }
 }
 
@@ -58,6 +79,14 @@ pub enum Event {
         /// If they were asked for.
         logprobs: Option<Logprobs>,
     },
+    /// The result of [`Request::embedding`].
+    #[non_exhaustive]
+    Embedding {
+        /// Whose.
+        request: RequestId,
+        /// The last hidden states, pooled as the model's files say, and scaled to a length of one.
+        vector: Vec<f32>,
+    },
     /// It has ended, and its slot is free.
     #[non_exhaustive]
     Finished {
@@ -69,6 +98,8 @@ pub enum Event {
         text: String,
         /// Tokens of the prompt that were found in the cache.
         reused_tokens: usize,
+        /// For [`StopReason::StopString`], which one it was.
+        stop_string: Option<String>,
         /// For [`StopReason::Failed`].
         error: Option<Error>,
     },
@@ -78,7 +109,10 @@ impl Event {
     /// Whose event it is.
     pub fn request(&self) -> RequestId {
         match *self {
-            Self::Prompt { request, .. } | Self::Token { request, .. } | Self::Finished { request, .. } => request,
+            Self::Prompt { request, .. }
+            | Self::Token { request, .. }
+            | Self::Embedding { request, .. }
+            | Self::Finished { request, .. } => request,
         }
     }
 }

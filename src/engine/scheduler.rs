@@ -16,6 +16,8 @@ use crate::{
 
 /// When a prompt starts, so many waiting ones are searched for a prefix in common with it.
 const LOOKAHEAD: usize = 64;
+/// A reply's slot is saved after so many pages, so that a turn which keeps the reply need not compute it again.
+const PAGES_BETWEEN_SNAPSHOTS: usize = 8;
 
 pub(crate) struct Scheduler {
     cache: PrefixCache,
@@ -38,6 +40,8 @@ struct Sequence {
     chunk: usize,
     /// Positions at which its slot is to be saved.
     snapshots: BTreeSet<usize>,
+    /// Whether it may go on from a cached prefix.
+    reuses: bool,
     /// Whether a pass in flight will give its next token.
     awaits_token: bool,
     /// As of when it first ran.
@@ -77,9 +81,22 @@ impl Scheduler {
         // The same prompt again, or one that extends it, goes on from its last whole page.
         let last = tokens.len() - 1;
         let snapshots = snapshots.iter().chain([&last]).map(|&position| self.page_start(position.min(last))).collect();
-        let sequence =
-            Sequence { tokens, computed: 0, chunk, snapshots, awaits_token: false, reused: None, last_pass: 0 };
+        let sequence = Sequence {
+            tokens,
+            computed: 0,
+            chunk,
+            snapshots,
+            reuses: true,
+            awaits_token: false,
+            reused: None,
+            last_pass: 0,
+        };
         self.waiting.insert(id, sequence);
+    }
+
+    /// Makes a waiting sequence compute every position, whatever is cached.
+    pub fn forbid_reuse(&mut self, id: RequestId) {
+        self.waiting.entry(id).and_modify(|sequence| sequence.reuses = false);
     }
 
     /// Returns how many of its tokens were reused.
@@ -156,8 +173,13 @@ impl Scheduler {
             sequence.awaits_token = sequence.uncomputed() == 0;
             sequence.last_pass = self.passes;
             self.cache.publish(lease, &sequence.tokens[..positions.end]);
-            if self.cache.takes_snapshots() && sequence.snapshots.contains(&positions.end) {
-                self.cache.snapshot(lease);
+            if self.cache.takes_snapshots() {
+                let interval = PAGES_BETWEEN_SNAPSHOTS * self.cache.capacity.page_rows;
+                if sequence.snapshots.contains(&positions.end) {
+                    self.cache.snapshot(lease);
+                } else if rows == 1 && positions.end % interval == 0 {
+                    self.cache.move_reply_snapshot(lease);
+                }
             }
             pass.entries.push(Entry { request, positions, draws: sequence.awaits_token });
         }
@@ -171,12 +193,13 @@ impl Scheduler {
             if self.cache.free_slots() == 0 {
                 return;
             }
-            if self.waits_for_prefix(id) {
+            let reuses = self.waiting[&id].reuses;
+            if reuses && self.waits_for_prefix(id) {
                 continue;
             }
             // A page is left for each running sequence, or the new one would be set back at once. None may
             // overtake this one, which would starve a long prompt.
-            let Some(lease) = self.cache.acquire(&self.waiting[&id].tokens, self.running.len()) else { return };
+            let Some(lease) = self.cache.acquire(&self.waiting[&id].tokens, self.running.len(), reuses) else { return };
             let Some(mut sequence) = self.waiting.remove(&id) else { return };
             sequence.computed = lease.reused;
             sequence.reused.get_or_insert(lease.reused);

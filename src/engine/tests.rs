@@ -216,3 +216,14 @@ fn an_edited_conversation_goes_on_from_the_last_snapshot_before_the_edit() {
     trial.add([vec![0; 30], vec![2; 5]].concat(), &[], 35);
     assert_eq!(trial.finish(), 35 - 28);
 }
+
+#[test]
+fn a_turn_that_keeps_the_reply_goes_on_from_near_its_end() {
+    let mut trial = Trial::new(capacity(100, 1, 1744, 90_000), 64, 1);
+    trial.add(vec![0; 10], &[], 110);
+    trial.finish();
+    // One snapshot is of the prompt, and one of position 96.
+    assert_eq!(trial.scheduler.stats().host_cache_bytes, 2 * 2000);
+    trial.add([trial.history[1].clone(), vec![1; 5]].concat(), &[], 115);
+    assert_eq!(trial.finish(), 115 - 96);
+}

@@ -6,7 +6,13 @@ use super::{
     device::{DeviceState, Ends},
     programs::{ProgramCache, Shape},
 };
-use crate::{HostRegion, Result, backend::Batch, graph::MAX_TOP_K, plan::Sizes, threads::Crew};
+use crate::{
+    HostRegion, Result,
+    backend::Batch,
+    graph::{Graph, MAX_TOP_K},
+    plan::Sizes,
+    threads::Crew,
+};
 
 pub(super) struct Head {
     /// One, or in a tensor split one for each device, in the order of their tokens.
@@ -16,6 +22,8 @@ pub(super) struct Head {
 
 struct Part {
     programs: ProgramCache,
+    /// Up to the output matrix, for embeddings.
+    hidden_states: ProgramCache,
     results: HostRegion,
 }
 
@@ -26,17 +34,23 @@ impl Part {
     }
 }
 
+fn before_last_matrix(head: &Graph) -> Graph {
+    let product = head.values().rfind(|&value| !head.factors(value).is_empty());
+    product.map_or_else(|| head.clone(), |product| head.extract(&head.node(product).op.inputs()[..1], |_| 0).0)
+}
+
 impl Head {
     pub fn new(devices: &[DeviceState<'_>], sizes: Sizes, crew: Arc<Crew>) -> Result<Self> {
         let with_head = devices.iter().filter(|device| device.placed.sections.contains(&device.placed.network.head()));
         let parts = with_head.map(|device| {
             let network = &device.placed.network;
             let graph = network.piece(network.head()..network.sections());
-            let row_numbers = graph.output_width().max(2 * MAX_TOP_K);
+            let row_numbers = graph.output_width().max(2 * MAX_TOP_K).max(network.width());
             let output = device.placed.backend().allocate_host(4 * sizes.logit_rows * row_numbers)?;
             let results = output.host()?.clone();
-            let ends = Ends { inputs: vec![device.hidden.clone()], outputs: vec![output] };
-            Ok(Part { programs: device.programs(graph, [ends]), results })
+            let ends = || [Ends { inputs: vec![device.hidden.clone()], outputs: vec![output.clone()] }];
+            let hidden_states = device.programs(before_last_matrix(&graph), ends());
+            Ok(Part { programs: device.programs(graph, ends()), hidden_states, results })
         });
         Ok(Self { parts: parts.collect::<Result<_>>()?, crew })
     }
@@ -51,6 +65,15 @@ impl Head {
             .each(&mut self.parts, |part| part.programs.program(part.shape(rows, top_k))?.submit(&Batch::default()))
     }
 
+    /// What the output matrix would be given for these rows. In a tensor split every device has all of it.
+    pub fn hidden_states(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let Part { hidden_states, results, .. } = &mut self.parts[0];
+        hidden_states.program(Shape::of_rows(rows.start, rows.len()))?.submit(&Batch::default())?;
+        hidden_states.wait()?;
+        let numbers = results.slice(0, 4 * rows.len() * hidden_states.graph.output_width())?.read()?;
+        Ok(bytemuck::pod_collect_to_vec(&numbers))
+    }
+
     /// Fills `out` with as many numbers for each row: its logits, or else candidates that include its `top_k`,
     /// each as its logit and then its token.
     pub fn collect(&mut self, rows: &Range<usize>, top_k: Option<usize>, out: &mut Vec<f32>) -> Result<()> {
@@ -58,7 +81,7 @@ impl Head {
         out.clear();
         for row in 0..rows.len() {
             let mut first_token = 0;
-            for Part { programs, results } in &self.parts {
+            for Part { programs, results, .. } in &self.parts {
                 let tokens = programs.graph.output_width();
                 let start = out.len();
                 let bytes = 4 * top_k.map_or(tokens, |count| 2 * count.min(tokens));

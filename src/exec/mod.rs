@@ -177,6 +177,12 @@ impl Executor {
         self.head.collect(&rows, top_k, out)
     }
 
+    /// See [`Head::hidden_states`]. The rows are of the pass that was finished last.
+    pub fn hidden_states(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.wait()?;
+        self.head.hidden_states(rows)
+    }
+
     pub fn traffic(&self) -> Traffic {
         let mut total = Traffic::default();
         self.offloads.iter().for_each(|offload| total += offload.traffic());

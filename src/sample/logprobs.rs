@@ -1,5 +1,7 @@
 //! How likely the model found a token.
 
+use super::{keep_likeliest, likeliest_first};
+
 /// Natural logarithms of the model's own probabilities, before any penalty, filter or temperature.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -16,13 +18,9 @@ impl Logprobs {
         let peak = logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
         let logprob = |logit: f32| logit - peak - total.ln() as f32;
-        let likeliest_first = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let mut top = Vec::from_iter((0..).zip(logits.iter().copied().map(logprob)));
-        if count < top.len() {
-            top.select_nth_unstable_by(count, likeliest_first);
-            top.truncate(count);
-            top.shrink_to_fit();
-        }
+        keep_likeliest(&mut top, count);
+        top.shrink_to_fit();
         top.sort_unstable_by(likeliest_first);
         Self { chosen: logprob(logits[chosen as usize]), top }
     }

@@ -1,10 +1,10 @@
 //! The text of a reply, token by token, and what ends it.
 
-use super::Sampling;
+use super::{LogitsRule, Sampler, Sampling, check_finite};
 use crate::{
-    Result, Tokenizer,
+    ChatPrompt, ControlTokens, Decoder, Grammar, Result, Tokenizer,
     error::require,
-    text::{REASONING_MARKERS, StopStrings, Utf8Stream},
+    text::{GrammarState, StopStrings},
 };
 
 /// How text is generated.
@@ -19,28 +19,29 @@ pub struct GenerateOptions {
     pub stop: Vec<String>,
     /// Which control tokens are spelt out in the text.
     pub control_tokens: ControlTokens,
+    /// Allows only the tokens that keep the text within this grammar.
+    pub grammar: Option<Grammar>,
+    /// Changes the logits before each draw.
+    pub rule: Option<LogitsRule>,
+    /// Goes on after a token that ends the text, as a benchmark may want.
+    pub ignore_end: bool,
 }
 
-/// Which control tokens are spelt out in generated text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ControlTokens {
-    /// None.
-    #[default]
-    Hidden,
-    /// Those that enclose reasoning, such as `[THINK]`. Without them it would run into the answer.
-    Reasoning,
-    /// All, with the one that ends the text.
-    Shown,
-}
+impl GenerateOptions {
+    /// These options, with the prompt's grammar, and with the markers that its parser needs in the text.
+    pub fn for_chat(&self, prompt: &ChatPrompt) -> Self {
+        let grammar = prompt.grammar.clone().or_else(|| self.grammar.clone());
+        Self { grammar, control_tokens: ControlTokens::Markup, ..self.clone() }
+    }
 
-impl ControlTokens {
-    fn shows(self, spelling: &str) -> bool {
-        match self {
-            Self::Hidden => false,
-            Self::Reasoning => REASONING_MARKERS.as_flattened().contains(&spelling),
-            Self::Shown => true,
+    /// Fails as a generation with these options would, on a model with so many logits.
+    pub(crate) fn check(&self, prompt: &[u32], vocabulary: usize) -> Result<()> {
+        require!(!prompt.is_empty(), "the prompt is empty, and this model has no token to begin with; give some text");
+        require!(!self.stop.iter().any(String::is_empty), "a stop string cannot be empty");
+        for (token, _) in &self.sampling.logit_bias {
+            require!((*token as usize) < vocabulary, "the logit bias names token {token}; the model has {vocabulary}");
         }
+        self.sampling.check()
     }
 }
 
@@ -67,22 +68,27 @@ pub(crate) struct Reply {
     /// Without the one that ended the text.
     pub tokens: Vec<u32>,
     pub stop_reason: Option<StopReason>,
+    pub sampler: Sampler,
+    grammar: Option<GrammarState>,
+    rule: Option<LogitsRule>,
     max_tokens: usize,
-    control_tokens: ControlTokens,
-    text: Utf8Stream,
+    ignore_end: bool,
+    decoder: Decoder,
     stops: StopStrings,
 }
 
 impl Reply {
-    pub fn new(prompt: &[u32], options: &GenerateOptions) -> Result<Self> {
-        require!(!prompt.is_empty(), "the prompt is empty, and this model has no token to begin with; give some text");
-        require!(!options.stop.iter().any(String::is_empty), "a stop string cannot be empty");
+    pub fn new(prompt: &[u32], options: &GenerateOptions, vocabulary: usize) -> Result<Self> {
+        options.check(prompt, vocabulary)?;
         Ok(Self {
             tokens: Vec::new(),
             stop_reason: None,
+            sampler: Sampler::new(&options.sampling)?,
+            grammar: options.grammar.as_ref().map(Grammar::start),
+            rule: options.rule.clone(),
             max_tokens: options.max_tokens.unwrap_or(usize::MAX),
-            control_tokens: options.control_tokens,
-            text: Utf8Stream::default(),
+            ignore_end: options.ignore_end,
+            decoder: Decoder::new(options.control_tokens),
             stops: StopStrings::new(&options.stop),
         })
     }
@@ -91,20 +97,36 @@ impl Reply {
         self.tokens.len() == self.max_tokens
     }
 
+    /// How many of the likeliest tokens are enough to draw from. `None` if it takes all logits.
+    pub fn candidates(&self) -> Option<usize> {
+        self.sampler.candidates().filter(|_| self.grammar.is_none() && self.rule.is_none())
+    }
+
+    /// Draws the token after `tokens`, from all logits.
+    pub fn draw(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
+        if self.grammar.is_none() && self.rule.is_none() {
+            return self.sampler.sample_after(tokens, logits);
+        }
+        check_finite(logits)?;
+        let mut logits = logits.to_vec();
+        if let Some(rule) = &self.rule {
+            rule.apply(&self.tokens, &mut logits);
+        }
+        self.grammar.iter_mut().try_for_each(|grammar| grammar.mask(&mut logits))?;
+        let token = self.sampler.sample_allowed(tokens, &logits)?;
+        self.grammar.iter_mut().try_for_each(|grammar| grammar.accept(token))?;
+        Ok(token)
+    }
+
     /// Returns the text that `token` completes, which may be none.
     pub fn push(&mut self, token: u32, tokenizer: &Tokenizer) -> String {
-        let ends_text = tokenizer.ends_text(token);
-        let bytes = match tokenizer.control_spelling(token) {
-            Some(spelling) if self.control_tokens.shows(spelling) => spelling.as_bytes(),
-            _ if ends_text => &[],
-            _ => tokenizer.bytes(token),
-        };
-        let text = self.stops.push(&self.text.push(bytes));
-        if ends_text {
+        let text = self.stops.push(&self.decoder.push(token, tokenizer));
+        // After the end of a grammar nothing else could come.
+        if tokenizer.ends_text(token) && (!self.ignore_end || self.grammar.is_some()) {
             return text + &self.stop(StopReason::EndOfText);
         }
         self.tokens.push(token);
-        if self.stops.is_found() {
+        if self.stops.found().is_some() {
             self.stop_reason = Some(StopReason::StopString);
         }
         text
@@ -113,6 +135,11 @@ impl Reply {
     /// Returns the text that was held back.
     pub fn stop(&mut self, reason: StopReason) -> String {
         self.stop_reason = Some(reason);
-        self.stops.push(&self.text.finish()) + &self.stops.finish()
+        self.stops.push(&self.decoder.finish()) + &self.stops.finish()
+    }
+
+    /// The one that ended the text.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.found()
     }
 }

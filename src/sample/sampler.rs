@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::{keep_likeliest, likeliest_first};
 use crate::{Result, error::require, graph::MAX_TOP_K};
 
-/// How tokens are drawn. The penalties apply first, then top-k, top-p, min-p, and then the temperature.
+/// How tokens are drawn. The bias applies first, then the penalties, top-k, top-p, min-p, and then the temperature.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -24,6 +25,8 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// How many of the last tokens are recent, the prompt's included.
     pub penalty_window: usize,
+    /// Tokens, each with what is added to its logit. Minus infinity forbids one.
+    pub logit_bias: Vec<(u32, f32)>,
     /// Makes the draws repeat. By default they differ from run to run.
     pub seed: Option<u64>,
 }
@@ -39,6 +42,7 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             penalty_window: 64,
+            logit_bias: Vec::new(),
             seed: None,
         }
     }
@@ -65,6 +69,9 @@ impl Sampling {
         );
         for (name, penalty) in [("presence", presence_penalty), ("frequency", frequency_penalty)] {
             require!(penalty.abs() <= 1000.0, "the {name} penalty must be from -1000 to 1000, not {penalty}");
+        }
+        for &(token, bias) in &self.logit_bias {
+            require!(bias <= 1e6, "the logit bias of token {token} must be at most a million, not {bias}");
         }
         Ok(())
     }
@@ -106,24 +113,40 @@ impl Sampler {
     pub fn sample_after(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
         require!(!logits.is_empty(), "there are no logits to sample from");
         super::check_finite(logits)?;
+        self.sample_allowed(tokens, logits)
+    }
+
+    /// The same, for logits in which minus infinity forbids a token.
+    pub(crate) fn sample_allowed(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
         self.kept.clear();
         self.kept.extend((0..).zip(logits.iter().copied()));
+        for &(token, bias) in &self.settings.logit_bias {
+            self.kept.get_mut(token as usize).into_iter().for_each(|(_, logit)| *logit += bias);
+        }
         if self.settings.penalises() {
             let mut counts = BTreeMap::<u32, usize>::new();
             for &token in tokens.iter().rev().take(self.settings.penalty_window) {
                 *counts.entry(token).or_default() += 1;
             }
             for (&token, &count) in counts.range(..logits.len() as u32) {
-                self.kept[token as usize].1 = self.settings.penalised(logits[token as usize], count);
+                let (_, logit) = &mut self.kept[token as usize];
+                *logit = self.settings.penalised(*logit, count);
             }
         }
+        // A rule may leave anything. NaN fails the comparison too.
+        self.kept.retain_mut(|(_, logit)| {
+            *logit = logit.clamp(f32::NEG_INFINITY, f32::MAX);
+            *logit > f32::NEG_INFINITY
+        });
+        require!(!self.kept.is_empty(), "the grammar, the rule and the logit bias leave no token; allow more");
         Ok(self.draw_kept())
     }
 
     /// How many of the likeliest tokens can be drawn at all, if they are few enough for a device to select.
-    /// Penalties change which those are.
+    /// A bias and penalties change which those are.
     pub(crate) fn candidates(&self) -> Option<usize> {
-        self.top_k().filter(|&count| count <= MAX_TOP_K && !self.settings.penalises())
+        let changes_logits = self.settings.penalises() || !self.settings.logit_bias.is_empty();
+        self.top_k().filter(|&count| count <= MAX_TOP_K && !changes_logits)
     }
 
     fn top_k(&self) -> Option<usize> {
@@ -141,12 +164,8 @@ impl Sampler {
     fn draw_kept(&mut self) -> u32 {
         let Sampling { temperature, top_p, min_p, .. } = self.settings;
         let limit = self.top_k();
-        let likeliest_first = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let kept = &mut self.kept;
-        if let Some(count) = limit.filter(|&count| count < kept.len()) {
-            kept.select_nth_unstable_by(count - 1, likeliest_first);
-            kept.truncate(count);
-        }
+        keep_likeliest(kept, limit.unwrap_or(usize::MAX));
         let peak = kept.iter().map(|it| it.1).fold(f32::MIN, f32::max);
         let weight = |&(_, logit): &(u32, f32), temperature: f32| f64::from((logit - peak) / temperature).exp();
         let total: f64 = kept.iter().map(|it| weight(it, 1.0)).sum();
@@ -188,6 +207,7 @@ mod tests {
         presence_penalty: 0.0,
         frequency_penalty: 0.0,
         penalty_window: 64,
+        logit_bias: Vec::new(),
         seed: Some(1),
     };
 
@@ -217,15 +237,16 @@ mod tests {
 
     #[test]
     fn each_penalty_lowers_recent_tokens_by_its_formula() {
-        let greedy = Sampling { temperature: 0.0, ..ALL };
+        let greedy = || Sampling { temperature: 0.0, ..ALL };
         // Token 0 came twice, and is penalised to `expected`. A rival just above that wins, and one just below loses.
         for (settings, logit, expected) in [
-            (Sampling { repeat_penalty: 2.0, ..greedy }, 3.0, 1.5),
-            (Sampling { repeat_penalty: 2.0, ..greedy }, -3.0, -6.0),
-            (Sampling { presence_penalty: 0.5, ..greedy }, 3.0, 2.5),
-            (Sampling { frequency_penalty: 0.5, ..greedy }, 3.0, 2.0),
-            (Sampling { frequency_penalty: 0.5, penalty_window: 2, ..greedy }, 3.0, 2.5),
-            (Sampling { repeat_penalty: 2.0, penalty_window: 1, ..greedy }, 3.0, 3.0),
+            (Sampling { repeat_penalty: 2.0, ..greedy() }, 3.0, 1.5),
+            (Sampling { repeat_penalty: 2.0, ..greedy() }, -3.0, -6.0),
+            (Sampling { presence_penalty: 0.5, ..greedy() }, 3.0, 2.5),
+            (Sampling { frequency_penalty: 0.5, ..greedy() }, 3.0, 2.0),
+            (Sampling { frequency_penalty: 0.5, penalty_window: 2, ..greedy() }, 3.0, 2.5),
+            (Sampling { repeat_penalty: 2.0, penalty_window: 1, ..greedy() }, 3.0, 3.0),
+            (Sampling { logit_bias: vec![(0, -1.0)], repeat_penalty: 2.0, ..greedy() }, 3.0, 1.0),
         ] {
             let mut sampler = Sampler::new(&settings).unwrap();
             let winners = [0.01, -0.01].map(|gap| sampler.sample_after(&[0, 0, 7], &[logit, expected + gap]).unwrap());

@@ -24,6 +24,7 @@ pub const SETTINGS_FILES: &[&str] = &[
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "1_Pooling/config.json",
     SHARD_INDEX,
 ];
 

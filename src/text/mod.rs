@@ -1,16 +1,18 @@
 //! Text to tokens and back: the model's tokenizer and its chat template.
 
-mod budget;
 mod byte_level;
 mod byte_pairs;
 mod chat;
+mod decoder;
 mod from_folder;
 mod from_gguf;
+mod grammar;
 mod merge;
 mod pre_tokenizer;
 mod sentence_piece;
 mod shield;
 mod stops;
+mod template;
 mod tokenizer;
 mod utf8;
 mod vocabulary;
@@ -18,11 +20,15 @@ mod windows;
 
 use std::sync::OnceLock;
 
-pub use chat::Message;
+pub(crate) use chat::is_markup;
+pub use chat::{ChatOptions, ChatPrompt, Message, ReplyParser, ReplyPart, Tool, ToolCall, ToolChoice};
+pub use decoder::{ControlTokens, Decoder};
+pub(crate) use grammar::GrammarState;
+pub use grammar::{Constraint, Grammar};
 use pre_tokenizer::PreTokenizer;
 pub(crate) use stops::StopStrings;
+pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;
-pub(crate) use utf8::Utf8Stream;
 pub use vocabulary::REASONING_MARKERS;
 
 use crate::{

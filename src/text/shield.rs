@@ -6,6 +6,7 @@
 use std::{collections::BTreeSet, iter, ops::Bound};
 
 use aho_corasick::{AhoCorasick, MatchKind};
+use serde_json::Value as Json;
 
 use super::vocabulary::{self, Kind, Token};
 
@@ -45,6 +46,31 @@ impl Shield {
             starts.extend(tails.filter(|&at| self.begins_control(&text[at..])));
         }
         rewrite(text, |at| starts.contains(&at))
+    }
+
+    /// Hides every string and key. Some templates put a key in angle brackets, which must not complete a
+    /// control token either.
+    pub fn hide_json(&self, value: &Json) -> Json {
+        match value {
+            Json::String(text) => self.hide_word(text).into(),
+            Json::Array(items) => items.iter().map(|item| self.hide_json(item)).collect(),
+            Json::Object(map) => map.iter().map(|(key, value)| (self.hide_word(key), self.hide_json(value))).collect(),
+            Json::Null | Json::Bool(_) | Json::Number(_) => value.clone(),
+        }
+    }
+
+    pub fn hide_word(&self, word: &str) -> String {
+        let completes = |open: &&str| {
+            let tag = format!("{open}{word}>");
+            self.finder.find(&tag).is_some_and(|found| found.start() == 0)
+        };
+        match word.chars().next() {
+            Some(first) if ["<", "</"].iter().any(completes) => {
+                let (first, rest) = word.split_at(first.len_utf8());
+                rewrite(first, |_| true) + &self.hide(rest)
+            }
+            _ => self.hide(word),
+        }
     }
 
     fn begins_control(&self, text: &str) -> bool {

@@ -5,26 +5,28 @@ pub(crate) struct StopStrings {
     stops: Vec<String>,
     /// What may turn out to be the start of a stop string.
     held: String,
-    found: bool,
+    /// The index of the one that was found.
+    found: Option<usize>,
 }
 
 impl StopStrings {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.to_vec(), held: String::new(), found: false }
+        Self { stops: stops.to_vec(), held: String::new(), found: None }
     }
 
-    pub fn is_found(&self) -> bool {
-        self.found
+    pub fn found(&self) -> Option<&str> {
+        Some(&self.stops[self.found?])
     }
 
     /// The text that is now certain to come before any stop string.
     pub fn push(&mut self, piece: &str) -> String {
-        if self.found {
+        if self.found.is_some() {
             return String::new();
         }
         self.held.push_str(piece);
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.found = true;
+        let finds = self.stops.iter().enumerate().filter_map(|(index, stop)| Some((self.held.find(stop)?, index)));
+        if let Some((start, index)) = finds.min() {
+            self.found = Some(index);
             self.held.truncate(start);
             return self.finish();
         }
@@ -53,7 +55,7 @@ mod tests {
             let text = String::from_iter(pieces.iter().map(|piece| stream.push(piece))) + &stream.finish();
             let whole = pieces.concat();
             prop_assert_eq!(Some(&*text), whole.split(&stop).next());
-            prop_assert_eq!(stream.is_found(), whole.contains(&stop));
+            prop_assert_eq!(stream.found().is_some(), whole.contains(&stop));
         }
     }
 }

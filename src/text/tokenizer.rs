@@ -1,10 +1,14 @@
 //! A model's tokenizer, whichever file it came from.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::OnceLock,
+};
 
 use super::{
-    LazyTokenizer, budget,
-    chat::{ChatTemplate, Message},
+    LazyTokenizer,
+    chat::OwnTemplate,
+    grammar::GrammarCompiler,
     pre_tokenizer::PreTokenizer,
     shield::{self, Shield},
     vocabulary::{Kind, Token},
@@ -39,18 +43,19 @@ pub(super) struct Parts {
 
 /// Turns text into a model's tokens, and back.
 pub struct Tokenizer {
-    file: String,
+    pub(super) file: String,
     encoder: Box<dyn Encoder>,
-    shield: Shield,
+    pub(super) shield: Shield,
     /// By token. Empty for a control token.
-    bytes: Vec<Vec<u8>>,
+    pub(super) bytes: Vec<Vec<u8>>,
     /// The spellings of the control tokens.
-    controls: BTreeMap<u32, String>,
+    pub(super) controls: BTreeMap<u32, String>,
     /// Whether encoding puts a space before the text.
     space_prefix: bool,
     begin: Option<u32>,
-    ends: BTreeSet<u32>,
-    template: Option<ChatTemplate>,
+    pub(super) ends: BTreeSet<u32>,
+    pub(super) template: OwnTemplate,
+    pub(super) grammars: OnceLock<Result<GrammarCompiler, String>>,
 }
 
 impl Tokenizer {
@@ -88,7 +93,8 @@ impl Tokenizer {
             space_prefix: false,
             begin: begin.filter(|_| add_begin),
             ends: ends.into_iter().chain(by_name.map(|(_, id)| id)).collect(),
-            template: template.map(|source| ChatTemplate { source, bos_token, eos_token }),
+            template: OwnTemplate::new(template, bos_token, eos_token),
+            grammars: OnceLock::new(),
             encoder,
             file,
         };
@@ -111,34 +117,6 @@ impl Tokenizer {
     /// beginning-of-text token comes first if the model expects it.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with_controls(text).map(|tokens| self.begun(tokens))
-    }
-
-    /// A conversation in the model's chat template, up to where the assistant's next reply begins.
-    /// Nothing in a message becomes a control token.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        let unsupported = |problem: &str| {
-            Error::unsupported(&self.file, format!("{problem}; plain text can be continued without one"))
-        };
-        let template = self.template.as_ref().ok_or_else(|| unsupported("this model has no chat template"))?;
-        let bytes: usize = messages.iter().map(|message| message.content.len()).sum();
-        let too_long = || {
-            let problem =
-                format!("the prompt is too long: {} is more than the chat template can take; shorten it", Size(bytes));
-            Error::invalid_input(problem)
-        };
-        if bytes > budget::MAX_VALUE_BYTES {
-            return Err(too_long());
-        }
-        let hidden = messages.iter().map(|it| Message::new(self.shield.hide(&it.role), self.shield.hide(&it.content)));
-        let text = template.render(&Vec::from_iter(hidden));
-        let text = text.map_err(|error| {
-            // A template's limits are far off, unless the messages themselves are huge.
-            if bytes > MIB && budget::is_over_limit(&error) {
-                return too_long();
-            }
-            unsupported(&format!("the chat template failed: {error}"))
-        })?;
-        self.encode_shielded(&text).map(|tokens| self.begun(tokens))
     }
 
     /// The text of `tokens`, without control tokens, and without the space that SentencePiece puts first.
@@ -166,12 +144,12 @@ impl Tokenizer {
         self.controls.get(&token).map(String::as_str)
     }
 
-    fn encode_shielded(&self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn encode_shielded(&self, text: &str) -> Result<Vec<u32>> {
         windows::encode(&*self.encoder, text).map_err(|error| invalid(&self.file, error))
     }
 
     /// Many templates write the first token themselves.
-    fn begun(&self, tokens: Vec<u32>) -> Vec<u32> {
+    pub(super) fn begun(&self, tokens: Vec<u32>) -> Vec<u32> {
         self.begin.filter(|begin| tokens.first() != Some(begin)).into_iter().chain(tokens).collect()
     }
 }

@@ -1,0 +1,154 @@
+//! Grammars, which say at each step which tokens may come next. `llguidance` does the parsing.
+
+use std::{
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+};
+
+use llguidance::{
+    Matcher, ParserFactory,
+    api::TopLevelGrammar,
+    toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie},
+};
+use serde_json::{Value as Json, json};
+
+use super::Tokenizer;
+use crate::{
+    Error, Result,
+    error::require,
+    units::{MIB, Size},
+};
+
+const MAX_GRAMMAR_BYTES: usize = MIB;
+/// Room to indent, but not to write white space for ever, which small models are apt to.
+const JSON_WHITESPACE: &str = r" |\n[ \t]{0,20}";
+
+/// The form that a text must have.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Constraint {
+    /// JSON that is valid by this schema. Properties come in the schema's order.
+    JsonSchema(Json),
+    /// A regular expression for the whole text, in the syntax of the `regex` crate.
+    Regex(String),
+    /// A context-free grammar, in llguidance's variant of Lark.
+    Lark(String),
+}
+
+impl Constraint {
+    /// As the right side of a rule in Lark.
+    pub(super) fn rule(&self) -> Result<String> {
+        Ok(match self {
+            Self::JsonSchema(schema) => {
+                require!(schema.is_object() || schema == true, "a JSON schema must be an object");
+                json_rule(schema, false)
+            }
+            Self::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "")),
+            Self::Lark(grammar) => {
+                let is_gbnf = grammar.lines().any(|line| line.split_whitespace().take(2).eq(["root", "::="]));
+                require!(!is_gbnf, "the grammar is in GBNF; write it in Lark, or give a JSON schema");
+                format!("%lark {{\n{grammar}\n}}")
+            }
+        })
+    }
+}
+
+/// With `lenient`, keywords that cannot be enforced are ignored, and not refused.
+pub(super) fn json_rule(schema: &Json, lenient: bool) -> String {
+    let mut schema = schema.as_object().cloned().unwrap_or_default();
+    let options = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": lenient, "coerce_one_of": lenient});
+    schema.insert("x-guidance".into(), options);
+    format!("%json {}", Json::Object(schema))
+}
+
+/// What all grammars of one vocabulary share.
+pub(super) struct GrammarCompiler(ParserFactory);
+
+impl GrammarCompiler {
+    fn new(tokenizer: &Tokenizer) -> Result<Self, String> {
+        let ends = tokenizer.ends.iter().copied().filter(|&token| (token as usize) < tokenizer.bytes.len());
+        let ends = Vec::from_iter(ends);
+        let &first_end = ends.first().ok_or("it has no token that ends a text")?;
+        let word = |(bytes, token): (&Vec<u8>, u32)| match tokenizer.control_spelling(token) {
+            Some(spelling) => [&[TokTrie::SPECIAL_TOKEN_MARKER], spelling.as_bytes()].concat(),
+            // An end token gives no text, whatever its kind. And no UTF-8 has the marker's byte.
+            None if ends.contains(&token) || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) => Vec::new(),
+            None => bytes.clone(),
+        };
+        let words = Vec::from_iter(tokenizer.bytes.iter().zip(0..).map(word));
+        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, first_end), &words).with_eos_tokens(&ends);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|error| error.to_string())?;
+        factory.quiet();
+        // Its long errors quote the reply.
+        factory.limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+}
+
+/// A [`Constraint`], compiled for one model's vocabulary. Any number of replies can use it.
+#[derive(Clone)]
+pub struct Grammar(Arc<Matcher>);
+
+opaque_debug!(Grammar);
+
+// It never changes: each reply works on a copy.
+impl UnwindSafe for Grammar {}
+impl RefUnwindSafe for Grammar {}
+
+impl Grammar {
+    /// Fails if the constraint is malformed, too large, or asks for something that cannot be enforced.
+    pub fn new(constraint: &Constraint, tokenizer: &Tokenizer) -> Result<Self> {
+        Self::from_lark(format!("start: {}", constraint.rule()?), tokenizer)
+    }
+
+    pub(super) fn from_lark(source: String, tokenizer: &Tokenizer) -> Result<Self> {
+        let limit = Size(MAX_GRAMMAR_BYTES);
+        require!(source.len() <= MAX_GRAMMAR_BYTES, "the schema or grammar is over the limit of {limit}; simplify it");
+        let compiler = tokenizer.grammars.get_or_init(|| GrammarCompiler::new(tokenizer)).as_ref();
+        let compiler = compiler.map_err(|problem| {
+            Error::unsupported(&tokenizer.file, format!("this model's output cannot be constrained: {problem}"))
+        })?;
+        let parser = compiler.0.create_parser(TopLevelGrammar::from_lark(source)).map_err(unusable)?;
+        let mut matcher = Matcher::new(Ok(parser));
+        // Some faults show only now, and every reply then finds its first step prepared.
+        matcher.compute_mask_or_eos().map_err(unusable)?;
+        Ok(Self(Arc::new(matcher)))
+    }
+
+    pub(crate) fn start(&self) -> GrammarState {
+        GrammarState(self.0.deep_clone())
+    }
+}
+
+/// How far one reply is in a grammar.
+pub(crate) struct GrammarState(Matcher);
+
+opaque_debug!(GrammarState);
+
+impl GrammarState {
+    /// Sets the logit of each token that may not come next to minus infinity.
+    pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
+        let allowed: SimpleVob = self.0.compute_mask_or_eos().map_err(unusable)?;
+        // A model may have more logits than its vocabulary has tokens.
+        let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
+        for (logits, word) in logits.chunks_mut(32).zip(words) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        Ok(())
+    }
+
+    pub fn accept(&mut self, token: u32) -> Result<()> {
+        // Once the grammar is complete, only an end token can have been drawn.
+        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(unusable) }
+    }
+}
+
+fn unusable(error: impl std::fmt::Display) -> Error {
+    // The lines after the first quote the grammar that was made of the caller's.
+    let message = format!("{error:#}");
+    let problem = message.lines().next().unwrap_or_default();
+    Error::invalid_input(format!("the schema or grammar cannot be used: {problem}"))
+}
