@@ -24,6 +24,7 @@ const FLAGS: &[(&str, &str)] = &[
     ("the repeat penalty", "--repeat-penalty"),
     ("the presence penalty", "--presence-penalty"),
     ("the frequency penalty", "--frequency-penalty"),
+    ("the logit bias", "--logit-bias"),
     ("RoPE's frequency base", "--rope-freq-base"),
     ("RoPE's scaling factor", "--rope-scale"),
     ("the self-check", "`vkinfer check`"),

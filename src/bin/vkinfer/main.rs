@@ -6,6 +6,7 @@ mod bench_load;
 mod chat;
 mod check;
 mod completions;
+mod conversation;
 mod devices;
 mod hints;
 mod input;
@@ -18,6 +19,7 @@ mod logits;
 mod model_name;
 mod outputs;
 mod parallel_runs;
+mod parsed_reply;
 mod perplexity;
 mod plan;
 mod printer;
@@ -27,6 +29,8 @@ mod report;
 mod rope;
 mod run;
 mod runs;
+#[cfg(feature = "server")]
+mod serve;
 mod terminal;
 mod tokenize;
 mod tune;
@@ -56,6 +60,9 @@ enum Command {
     Run(run::Args),
     /// Hold a conversation
     Chat(chat::Args),
+    /// Answer OpenAI's and Anthropic's clients over HTTP
+    #[cfg(feature = "server")]
+    Serve(serve::Args),
     /// Show a model's settings and sizes, and whether it can run
     Inspect(inspect::Args),
     /// Print standard input as a JSON list of token ids
@@ -116,6 +123,8 @@ fn execute() -> Result<()> {
     match cli.command {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
+        #[cfg(feature = "server")]
+        Command::Serve(args) => serve::main(args),
         Command::Inspect(args) => inspect::main(args),
         Command::Tokenize(args) => tokenize::main(args),
         Command::Devices(args) => devices::main(args),

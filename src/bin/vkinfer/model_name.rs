@@ -47,6 +47,17 @@ impl ModelName {
         self.model == Path::new("-")
     }
 
+    /// What clients call it. It says nothing of the folders above a file.
+    #[cfg(feature = "server")]
+    pub fn short_name(&self) -> String {
+        match self.model.file_name() {
+            Some(name) if self.hf_repo.is_none() && self.model.exists() => {
+                name.to_string_lossy().trim_end_matches(".gguf").to_owned()
+            }
+            _ => self.hf_repo.clone().unwrap_or_else(|| self.model.display().to_string()),
+        }
+    }
+
     /// The same flags, for a model that has already been found.
     pub fn at(&self, path: &Path) -> Self {
         Self { model: path.to_owned(), hf_repo: None, ..self.clone() }

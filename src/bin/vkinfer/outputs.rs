@@ -13,7 +13,8 @@ use vkinfer::{hub::Hub, internal::SETTINGS_FILES};
 
 /// The flags of any command that name a file to write, and to read.
 const OUTPUTS: [&str; 2] = ["trace", "out"];
-const INPUTS: [&str; 3] = ["model", "file", "system_prompt_file"];
+const INPUTS: [&str; 7] =
+    ["model", "file", "system_prompt_file", "chat_template_file", "json_schema_file", "lark_file", "tools"];
 
 pub fn check(flags: &ArgMatches) -> Result<()> {
     let path = |id: &str| flags.try_get_one::<PathBuf>(id).ok().flatten();

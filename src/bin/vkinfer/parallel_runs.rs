@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::{Result, ensure};
-use vkinfer::{Engine, EngineOptions, Event, GenerateOptions, Model, Request, RequestId, Sampling, internal};
+use vkinfer::{
+    Engine, EngineOptions, Event, GenerateOptions, Model, Request, RequestId, Sampling,
+    internal::{self, gpu::KernelTime},
+};
 
 use crate::{
     args::Gpus,
@@ -48,13 +51,31 @@ pub fn measure(runs: Runs, sequences: usize, model: &Model, gpus: &Gpus, tokens:
             seconds += started.elapsed().as_secs_f64();
             decoded += count;
             traffic += internal::engine_traffic(&engine) - before;
-            profiles = take_profiles(gpus);
+            add_profiles(&mut profiles, take_profiles(gpus));
         }
         ids.into_iter().for_each(|id| engine.cancel(id));
         // Their last events are of no interest.
         engine.step()?;
     }
     Ok(Phase { profiles, ..Phase::new(decoded, seconds, traffic) })
+}
+
+/// The kernels of the prompts between the runs must be left out, so each run is profiled alone.
+fn add_profiles(totals: &mut Vec<Vec<KernelTime>>, run: Vec<Vec<KernelTime>>) {
+    totals.resize_with(run.len(), Vec::new);
+    for (total, profile) in totals.iter_mut().zip(run) {
+        for time in profile {
+            match total.iter_mut().find(|sum| sum.kernel == time.kernel) {
+                Some(sum) => {
+                    sum.calls += time.calls;
+                    sum.seconds += time.seconds;
+                    sum.weight_bytes += time.weight_bytes;
+                }
+                None => total.push(time),
+            }
+        }
+        total.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    }
 }
 
 /// Returns once every sequence is decoding.

@@ -8,6 +8,7 @@ use vkinfer::{Tokenizer, internal::REASONING_MARKERS};
 use crate::terminal;
 
 /// A pipe gets the text as it is. At a terminal, reasoning is dim and the answer starts a line.
+#[derive(Default)]
 pub struct Printer {
     is_reasoning: bool,
     /// Whether the answer is about to begin, after reasoning.

@@ -1,13 +1,25 @@
-//! The flags that shape a reply in `run` and `chat`.
+//! The flags that shape a reply in `run` and `chat`, and that are the defaults of `serve`.
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
-use vkinfer::{ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session};
+use vkinfer::{ChatOptions, ChatPrompt, ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session};
 
-use crate::{WrongUsage, hints, prompt::PromptArgs, terminal};
+use crate::{WrongUsage, hints, parsed_reply::ParsedReply, prompt::PromptArgs, terminal};
 
 #[derive(clap::Args)]
 pub struct ReplyArgs {
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
+    /// End the reply before this text; may be given several times
+    #[arg(short = 'r', long, visible_alias = "reverse-prompt", value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), allow_hyphen_values = true, help_heading = "Sampling")]
+    stop: Vec<String>,
+    /// Show control tokens
+    #[arg(long, help_heading = "Sampling")]
+    pub special: bool,
+}
+
+#[derive(clap::Args)]
+pub struct SamplingArgs {
     /// The most tokens to generate; -1 goes on until the model stops
     #[arg(short, long, visible_alias = "predict", value_name = "N", default_value_t = -1, allow_negative_numbers = true, help_heading = "Sampling")]
     n_predict: i64,
@@ -38,12 +50,12 @@ pub struct ReplyArgs {
     /// Make the run repeat; -1 is random
     #[arg(short, long, default_value = "-1", value_parser = seed, allow_negative_numbers = true, help_heading = "Sampling")]
     seed: Seed,
-    /// End the reply before this text; may be given several times
-    #[arg(short = 'r', long, visible_alias = "reverse-prompt", value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), allow_hyphen_values = true, help_heading = "Sampling")]
-    stop: Vec<String>,
-    /// Show control tokens
+    /// Add to a token's logit, as in 15043+1 or 15043-inf; may be given several times
+    #[arg(short, long, value_name = "TOKEN+BIAS", value_parser = logit_bias, help_heading = "Sampling")]
+    logit_bias: Vec<(u32, f32)>,
+    /// Go on where the model ends its text
     #[arg(long, help_heading = "Sampling")]
-    special: bool,
+    ignore_eos: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,19 +69,48 @@ fn count_or_all(text: &str) -> Result<usize, std::num::ParseIntError> {
     if text == "-1" { Ok(usize::MAX) } else { text.parse() }
 }
 
+fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let halves = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    let pair = halves.and_then(|(token, bias)| token.parse().ok().zip(bias.parse().ok()));
+    pair.ok_or("write a token's id, a sign and a number, such as 15043+1")
+}
+
 impl ReplyArgs {
+    pub fn options(&self, recommended: Sampling, prompt: &PromptArgs) -> GenerateOptions {
+        let mut options = self.sampling.options(recommended);
+        options.stop = self.stop.iter().map(|text| prompt.unescaped(text)).collect();
+        options.control_tokens = if self.special { ControlTokens::Shown } else { ControlTokens::Reasoning };
+        options
+    }
+
+    /// The options for a reply to `prompt`, and its parser if its text cannot be shown as it is.
+    pub fn for_chat(
+        &self,
+        options: &GenerateOptions,
+        prompt: &ChatPrompt,
+        chat: &ChatOptions,
+    ) -> (GenerateOptions, Option<ParsedReply>) {
+        let parsed = ParsedReply::new(prompt, chat).filter(|_| !self.special);
+        let mut for_chat = options.for_chat(prompt);
+        if parsed.is_none() {
+            for_chat.control_tokens = options.control_tokens;
+        }
+        (for_chat, parsed)
+    }
+}
+
+impl SamplingArgs {
     /// Refuses a value that is out of range, before any wait for the model.
     pub fn check(&self) -> Result<()> {
         Sampler::new(&self.sampling(Sampling::default())).map_err(|error| WrongUsage(hints::with_flags(&error)))?;
         Ok(())
     }
 
-    pub fn options(&self, recommended: Sampling, prompt: &PromptArgs) -> GenerateOptions {
+    pub fn options(&self, recommended: Sampling) -> GenerateOptions {
         let mut options = GenerateOptions::default();
         options.max_tokens = self.n_predict.try_into().ok();
         options.sampling = self.sampling(recommended);
-        options.stop = self.stop.iter().map(|text| prompt.unescaped(text)).collect();
-        options.control_tokens = if self.special { ControlTokens::Shown } else { ControlTokens::Reasoning };
+        options.ignore_end = self.ignore_eos;
         options
     }
 
@@ -82,6 +123,7 @@ impl ReplyArgs {
         sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
         sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
         sampling.penalty_window = self.repeat_last_n.unwrap_or(sampling.penalty_window);
+        sampling.logit_bias = self.logit_bias.clone();
         sampling.seed = self.seed.0;
         sampling
     }

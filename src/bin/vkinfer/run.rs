@@ -2,16 +2,17 @@
 
 use std::{
     io::{self, IsTerminal},
-    path::Path,
+    path::{Path, PathBuf},
     time::Instant,
 };
 
 use anyhow::{Result, ensure};
-use vkinfer::{Message, StopReason};
+use vkinfer::{ChatOptions, Grammar, Message, StopReason};
 
 use crate::{
     WrongUsage,
     args::{self, ModelArgs},
+    conversation::{self, ConstraintArgs, TemplateArgs},
     input,
     printer::Printer,
     prompt::PromptArgs,
@@ -24,15 +25,34 @@ pub struct Args {
     #[command(flatten)]
     prompt: PromptArgs,
     /// Continue the text as it is, without the chat template
-    #[arg(long, conflicts_with_all = ["system", "system_prompt_file"])]
+    #[arg(long, conflicts_with_all = ["system", "system_prompt_file", "chat_template_file", "chat_template_kwargs", "reasoning"])]
     raw: bool,
+    /// The start of the answer, which the model continues; it is not printed
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with_all = ["raw", "ConstraintArgs"])]
+    prefill: Option<String>,
+    /// A JSON list of functions that the model may call; each call is printed as a line of JSON
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    tools: Option<PathBuf>,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
     reply: ReplyArgs,
+    #[command(flatten)]
+    constraint: ConstraintArgs,
+    #[command(flatten)]
+    template: TemplateArgs,
 }
 
 impl Args {
+    fn chat_options(&self) -> Result<ChatOptions> {
+        let model = &self.model.name;
+        let mut options = self.template.options(model)?;
+        options.constraint = self.constraint.constraint(model)?;
+        options.prefill = self.prefill.as_deref().map(|text| self.prompt.unescaped(text)).unwrap_or_default();
+        options.tools = self.tools.as_ref().map_or(Ok(Vec::new()), |path| conversation::read_tools(path, model))?;
+        Ok(options)
+    }
+
     fn text(&self) -> Result<String> {
         if let Some(text) = self.prompt.text(&self.model.name)? {
             return Ok(text);
@@ -56,20 +76,25 @@ impl Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    args.reply.check()?;
+    args.reply.sampling.check()?;
     let system = args.prompt.system(&args.model.name)?;
     let text = args.text()?;
-    let (file, gpus, prompt) = args.model.open(|file| {
+    let chat = args.chat_options()?;
+    let messages = Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&text)]));
+    let (file, gpus, (prompt, options, mut parsed)) = args.model.open(|file| {
         let tokenizer = file.tokenizer()?;
-        let prompt = match args.raw {
-            true => tokenizer.encode_prompt(&text)?,
-            false => tokenizer
-                .encode_chat(&Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&text)])))?,
+        let mut options = args.reply.options(file.recommended_sampling(), &args.prompt);
+        let (prompt, options, parsed) = if args.raw {
+            options.grammar = chat.constraint.as_ref().map(|it| Grammar::new(it, tokenizer)).transpose()?;
+            (tokenizer.encode_prompt(&text)?, options, None)
+        } else {
+            let prompt = tokenizer.prepare_chat(&messages, &chat)?;
+            let (options, parsed) = args.reply.for_chat(&options, &prompt, &chat);
+            (prompt.tokens, options, parsed)
         };
         check_fits(prompt.len(), args.model.largest_context(file))?;
-        Ok(prompt)
+        Ok((prompt, options, parsed))
     })?;
-    let options = args.reply.options(file.recommended_sampling(), &args.prompt);
     let mut loading = args.model.options(&gpus);
     loading.warm_up = Some(prompt.len());
     let model = args::load(file, loading)?;
@@ -80,11 +105,18 @@ pub fn main(args: Args) -> Result<()> {
     let start = Instant::now();
     let mut generation = reply::start(&mut session, &prompt, &options)?;
     let prefill = start.elapsed();
-    Printer::after(&prompt, model.tokenizer()?).print(&mut generation, !args.raw)?;
+    let tokenizer = model.tokenizer()?;
+    match &mut parsed {
+        Some(parsed) => Printer::default().print(parsed.shown(&mut generation), true)?,
+        None => Printer::after(&prompt, tokenizer).print(&mut generation, !args.raw)?,
+    }
     let decode = start.elapsed() - prefill;
 
     if generation.stop_reason() == Some(StopReason::ContextFull) {
         tracing::warn!("the context is full, so the text is cut short; raise --ctx-size");
+    }
+    if generation.stop_reason() == Some(StopReason::TokenLimit) && chat.constraint.is_some() {
+        tracing::warn!("the answer is cut short, and may not have its form; raise --n-predict");
     }
     // The other end of a pipe may have been slow to write.
     if !has_warned {

@@ -8,12 +8,13 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use vkinfer::{Error, GenerateOptions, Message, Session, StopReason, Tokenizer};
+use vkinfer::{ChatOptions, ChatPrompt, Error, GenerateOptions, Message, Session, StopReason, Tokenizer};
 
 use self::lines::Lines;
 use crate::{
     WrongUsage,
     args::{self, ModelArgs},
+    conversation::{ConstraintArgs, TemplateArgs},
     input,
     printer::Printer,
     prompt::PromptArgs,
@@ -45,17 +46,23 @@ pub struct Args {
     model: ModelArgs,
     #[command(flatten)]
     reply: ReplyArgs,
+    #[command(flatten)]
+    constraint: ConstraintArgs,
+    #[command(flatten)]
+    template: TemplateArgs,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    args.reply.check()?;
+    args.reply.sampling.check()?;
     input::claim_stdin(&args.model.name, "the conversation", "give the model as a file")?;
     ensure!(!args.prompt.names_stdin(), WrongUsage("standard input carries the conversation; name a file".into()));
     let system = args.prompt.system(&args.model.name)?.map(Message::system);
     let first = args.prompt.text(&args.model.name)?;
+    let mut rendering = args.template.options(&args.model.name)?;
+    rendering.constraint = args.constraint.constraint(&args.model.name)?;
     // A template that cannot work should say so before the wait for the weights.
     let trial = Vec::from_iter(system.iter().cloned().chain([Message::user("Hello")]));
-    let (file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.encode_chat(&trial)?))?;
+    let (file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.prepare_chat(&trial, &rendering)?))?;
     let options = args.reply.options(file.recommended_sampling(), &args.prompt);
     let model = args::load(file, args.model.options(&gpus))?;
     let session = model.session()?;
@@ -72,7 +79,16 @@ pub fn main(args: Args) -> Result<()> {
     if lines.is_typed() {
         terminal::note("Ctrl-C stops a reply, Ctrl-D ends the chat, and /help says more.");
     }
-    let mut chat = Chat { tokenizer: model.tokenizer()?, session, options, lines, system, turns: Vec::new() };
+    let mut chat = Chat {
+        tokenizer: model.tokenizer()?,
+        flags: &args.reply,
+        session,
+        options,
+        rendering,
+        lines,
+        system,
+        turns: Vec::new(),
+    };
     first.map_or(Ok(()), |question| chat.answer(question))?;
     chat.converse()
 }
@@ -85,8 +101,10 @@ fn is_command(line: &str) -> bool {
 
 struct Chat<'a> {
     tokenizer: &'a Tokenizer,
+    flags: &'a ReplyArgs,
     session: Session,
     options: GenerateOptions,
+    rendering: ChatOptions,
     lines: Lines,
     system: Option<Message>,
     /// Each question with its reply.
@@ -127,65 +145,73 @@ impl Chat<'_> {
             }
             Err(error) => return Err(error),
         };
-        let reused = iter::zip(self.session.tokens(), &prompt).take_while(|(held, wanted)| held == wanted).count();
-        tracing::info!("prompt: {} tokens, {reused} of them already in the cache", prompt.len());
+        let reused =
+            iter::zip(self.session.tokens(), &prompt.tokens).take_while(|(held, wanted)| held == wanted).count();
+        tracing::info!("prompt: {} tokens, {reused} of them already in the cache", prompt.tokens.len());
 
         REPLYING.store(true, Relaxed);
         let reply = self.reply(&prompt);
         REPLYING.store(false, Relaxed);
-        self.turns.extend(reply?.map(|reply| [question, Message::assistant(reply)]));
+        self.turns.extend(reply?.map(|reply| [question, reply]));
         Ok(())
     }
 
     /// The conversation without its oldest turns, and then the question.
-    fn prompt(&self, dropped: usize, question: &Message) -> Result<Vec<u32>> {
+    fn prompt(&self, dropped: usize, question: &Message) -> Result<ChatPrompt> {
         let messages = self.system.iter().chain(self.turns[dropped..].as_flattened()).chain([question]);
-        Ok(self.tokenizer.encode_chat(&Vec::from_iter(messages.cloned()))?)
+        Ok(self.tokenizer.prepare_chat(&Vec::from_iter(messages.cloned()), &self.rendering)?)
     }
 
     /// The prompt for a question. If that does not fit, the user may drop the oldest turns.
-    fn make_room(&mut self, question: &Message) -> Result<Vec<u32>> {
+    fn make_room(&mut self, question: &Message) -> Result<ChatPrompt> {
         let whole = self.prompt(0, question)?;
         let context = self.session.context();
-        if whole.len() <= context {
+        if whole.tokens.len() <= context {
             return Ok(whole);
         }
         // What is kept must be computed again, so a quarter is freed: for the reply, and for some turns to come.
         let mut dropped = 0;
         let mut shorter = whole.clone();
-        while shorter.len() > context - context / 4 && dropped < self.turns.len() {
+        while shorter.tokens.len() > context - context / 4 && dropped < self.turns.len() {
             dropped += 1;
             shorter = self.prompt(dropped, question)?;
         }
         let offer = format!("The context is full. Drop the oldest {dropped} of {} turns?", self.turns.len());
-        if shorter.len() <= context && self.lines.confirm(&offer) {
+        if shorter.tokens.len() <= context && self.lines.confirm(&offer) {
             self.turns.drain(..dropped);
             return Ok(shorter);
         }
         bail!(
             "the context is full: this message would take the conversation to {} tokens of {context}; \
              shorten it, start afresh with /clear, or raise --ctx-size",
-            whole.len()
+            whole.tokens.len()
         )
     }
 
     /// Prints the reply, and returns as much of it as came before any Ctrl-C.
-    fn reply(&mut self, prompt: &[u32]) -> Result<Option<String>> {
-        let mut generation = match reply::start(&mut self.session, prompt, &self.options) {
+    fn reply(&mut self, prompt: &ChatPrompt) -> Result<Option<Message>> {
+        let (options, mut parsed) = self.flags.for_chat(&self.options, prompt, &self.rendering);
+        let mut generation = match reply::start(&mut self.session, &prompt.tokens, &options) {
             Err(Error::Cancelled) => return Ok(None),
             generation => generation?,
         };
         let pieces = iter::from_fn(|| if REPLYING.load(Relaxed) { generation.next() } else { None });
         let pieces = pieces.take_while(|piece| !matches!(piece, Err(Error::Cancelled)));
-        Printer::after(prompt, self.tokenizer).print(pieces, true)?;
+        match &mut parsed {
+            Some(parsed) => Printer::default().print(parsed.shown(pieces), true)?,
+            None => Printer::after(&prompt.tokens, self.tokenizer).print(pieces, true)?,
+        }
         if generation.stop_reason() == Some(StopReason::ContextFull) {
             tracing::warn!("the context is full, so the reply is cut short; raise --ctx-size for longer ones");
         }
         if generation.tokens().is_empty() && !REPLYING.load(Relaxed) {
             return Ok(None);
         }
+        if let Some(parsed) = parsed {
+            return Ok(Some(parsed.message));
+        }
         let mut reply = self.tokenizer.decode(generation.tokens());
         reply.truncate(self.options.stop.iter().filter_map(|stop| reply.find(stop)).min().unwrap_or(reply.len()));
-        Ok(Some(reply))
+        Ok(Some(Message::assistant(reply)))
     }
 }

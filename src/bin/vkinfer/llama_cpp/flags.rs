@@ -23,6 +23,11 @@ pub const SPELLINGS: &[(&str, &str)] = &[
     ("-sp", "--special"),
     ("-no-cnv", "--raw"),
     ("--no-conversation", "--raw"),
+    ("-jf", "--json-schema-file"),
+    ("-rea", "--reasoning"),
+    ("-np", "--parallel"),
+    ("-to", "--timeout"),
+    ("-cram", "--cache-ram"),
     ("--log-verbose", "--verbose"),
 ];
 
@@ -30,7 +35,7 @@ pub const SPELLINGS: &[(&str, &str)] = &[
 /// may have `on`, `off` or `auto` after it.
 pub const NOT_NEEDED: &[(&str, &str)] = &[
     ("-fa? --flash-attn?", "attention is always flash attention"),
-    ("--jinja --no-jinja", "the model's own chat template is always used"),
+    ("--jinja --no-jinja", "a chat template is always Jinja"),
     ("--mlock", "weights in RAM are pinned where that helps; see --pin"),
     ("--mmap -dio --direct-io -ndio --no-direct-io", "the fastest way to read is chosen; see --load-mode"),
     ("-fit? --fit?", "a model is always fitted to the free memory"),
@@ -58,19 +63,30 @@ pub const NOT_NEEDED: &[(&str, &str)] = &[
     ),
 ];
 
+/// The same for `vkinfer serve`, which looks here first.
+pub const NOT_NEEDED_TO_SERVE: &[(&str, &str)] = &[
+    ("--metrics --embedding --embeddings", "every route is always served"),
+    ("-cb --cont-batching -nocb --no-cont-batching", "requests are always batched"),
+    ("--cache-prompt --cache-reuse= --ctx-checkpoints= --swa-checkpoints=", "what has been computed is always reused"),
+    ("--no-webui --no-ui --no-slots --threads-http=", "there is no web page, and one thread answers HTTP"),
+    ("--reasoning-format=", "reasoning always comes apart from the answer"),
+];
+
 /// Flags that ask for something that vkinfer lacks, and what to do instead. After a `=` stand the values at
 /// which a flag asks for nothing, and is accepted.
 pub const REFUSED: &[(&str, &str)] = &[
     (
-        "--host --port -a --alias --api-key --api-key-file --api-prefix -to --timeout --threads-http --metrics --props \
-         --slots --no-slots --slot-save-path --path --webui --no-webui --ui --no-ui --models-dir --models-preset \
-         --models-max --ssl-key-file --ssl-cert-file -np=1,-1 --parallel=1,-1",
-        "there is no server; use `vkinfer chat`, `vkinfer run` or the library",
+        "--host --port -a --alias --api-key -to --timeout --metrics --embedding --embeddings -np=1,-1 --parallel=1,-1 \
+         --threads-http --no-slots --no-webui --no-ui",
+        "give it to `vkinfer serve`",
     ),
+    ("--api-key-file", "give the key to `vkinfer serve` in VKINFER_API_KEY"),
     (
-        "--embedding --embeddings --pooling --rerank --reranking",
-        "only text is generated; `vkinfer logits` writes logits",
+        "--api-prefix --props --slots --slot-save-path --path --webui --ui --models-dir --models-preset --models-max \
+         --ssl-key-file --ssl-cert-file",
+        "`vkinfer serve` has one model, no web page and no TLS; put a front end or a proxy before it",
     ),
+    ("--pooling --rerank --reranking", "embeddings are pooled as the model's file says, and there is no reranking"),
     ("-mm --mmproj --image --audio --video", "only text is run; leave it out"),
     ("--lora --lora-scaled --control-vector --control-vector-scaled", "merge it into the model's weights first"),
     (
@@ -82,23 +98,16 @@ pub const REFUSED: &[(&str, &str)] = &[
     (
         "--samplers --sampler-seq --sampling-seq --mirostat=0 --mirostat-lr --mirostat-ent --typical=1 --typical-p=1 \
          --top-nsigma=-1 --top-n-sigma=-1 --xtc-probability=0 --xtc-threshold --dynatemp-range=0 --dynatemp-exp \
-         -l --logit-bias -bs --backend-sampling",
+         -bs --backend-sampling",
         "sample with --top-k, --top-p, --min-p and --temp",
     ),
     (
         "--dry-multiplier=0 --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker",
         "use --repeat-penalty or --presence-penalty against repetition",
     ),
-    ("--ignore-eos", "a reply ends where the model ends it; `vkinfer bench` times a fixed number of tokens"),
-    (
-        "--grammar --grammar-file -j --json-schema -jf --json-schema-file",
-        "replies cannot be constrained; ask in the prompt",
-    ),
-    (
-        "--chat-template --chat-template-file --chat-template-kwargs --in-prefix --in-suffix --in-prefix-bos \
-         -rea=auto --reasoning=auto --reasoning-budget=-1 --reasoning-effort",
-        "the model's own template is used as it is; write any other out for `run --raw`",
-    ),
+    ("--grammar --grammar-file", "GBNF is not read; use --json-schema, --regex or --lark-file"),
+    ("--chat-template --in-prefix --in-suffix --in-prefix-bos", "give a template with --chat-template-file"),
+    ("--reasoning-budget=-1 --reasoning-effort", "use --reasoning off, or --chat-template-kwargs"),
     (
         "--prompt-cache --prompt-cache-all --prompt-cache-ro",
         "the KV cache is not saved; `vkinfer chat` keeps it between turns",

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, ffi::OsString};
 use clap::{Arg, Command};
 pub use tensor_override::expert_layers;
 
-use self::flags::{NOT_NEEDED, REFUSED, SPELLINGS};
+use self::flags::{NOT_NEEDED, NOT_NEEDED_TO_SERVE, REFUSED, SPELLINGS};
 use crate::WrongUsage;
 
 const SWITCH_VALUES: [&str; 7] = ["on", "off", "auto", "0", "1", "true", "false"];
@@ -35,10 +35,10 @@ pub fn translate(program: &Command, arguments: impl Iterator<Item = OsString>) -
             // A value is passed on unseen, whatever it looks like.
             let value = (flag.get_action().takes_values() && attached.is_none()).then(|| rest.pop_front()).flatten();
             done.arguments.extend([spelt.unwrap_or_else(|| argument.clone())].into_iter().chain(value));
+        } else if let Some(note) = leave_out(command, name, attached, &mut rest)? {
+            done.notes.push(note);
         } else if ours.is_some() {
             return Err(WrongUsage(format!("{name} is no flag of `vkinfer {}`; see its --help", command.get_name())));
-        } else if let Some(note) = leave_out(name, attached, &mut rest)? {
-            done.notes.push(note);
         } else {
             command = command.find_subcommand(name).unwrap_or(command);
             done.arguments.push(argument.clone());
@@ -77,8 +77,14 @@ fn find_flag<'a>(command: &'a Command, name: &str) -> Option<&'a Arg> {
 }
 
 /// Takes one of llama.cpp's own flags, with its value, and returns the note about it. `None` for any other word.
-fn leave_out(name: &str, attached: Option<&str>, rest: &mut VecDeque<OsString>) -> Result<Option<String>, WrongUsage> {
-    if let Some((form, reason)) = look_up(NOT_NEEDED, name) {
+fn leave_out(
+    command: &Command,
+    name: &str,
+    attached: Option<&str>,
+    rest: &mut VecDeque<OsString>,
+) -> Result<Option<String>, WrongUsage> {
+    let to_serve = look_up(NOT_NEEDED_TO_SERVE, name).filter(|_| command.get_name() == "serve");
+    if let Some((form, reason)) = to_serve.or_else(|| look_up(NOT_NEEDED, name)) {
         let has_switch = rest.front().is_some_and(|next| SWITCH_VALUES.iter().any(|value| next == value));
         let takes_next = attached.is_none() && (form == "=" || form == "?" && has_switch);
         if takes_next && rest.pop_front().is_none() {
@@ -93,7 +99,7 @@ fn leave_out(name: &str, attached: Option<&str>, rest: &mut VecDeque<OsString>) 
     if form.strip_prefix('=').is_some_and(|neutrals| neutrals.split(',').any(is_neutral)) {
         return Ok(Some(format!("{name} {value} is not needed: it changes nothing")));
     }
-    Err(WrongUsage(format!("{name} is a flag of llama.cpp that vkinfer lacks: {remedy}")))
+    Err(WrongUsage(format!("{name} is a flag of llama.cpp that `vkinfer {}` lacks: {remedy}", command.get_name())))
 }
 
 /// What follows the flag's name in the table, and the row's text.
