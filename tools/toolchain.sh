@@ -167,3 +167,17 @@ use_simgpu() {
     [[ $SIMGPU -nt tests/simgpu/simgpu.c ]] ||
         cc -O2 -shared -fPIC -Wl,-Bsymbolic,-z,nodelete -I"$headers" -o "$SIMGPU" tests/simgpu/simgpu.c
 }
+
+# Installs the Python packages with which the tests call the server, and that check their types.
+use_clients() {
+    local prefix=$cache/clients wanted=tests/clients/requirements.txt
+    export VKINFER_TEST_PYTHON=$prefix/bin/python
+    cmp -s $wanted "$prefix/requirements.txt" && return
+    say "installing $wanted from PyPI into $prefix"
+    if ! python3 -m venv --clear "$prefix" 2>/dev/null; then
+        from_distribution python3-venv python3 python
+        python3 -m venv --clear "$prefix"
+    fi
+    "$VKINFER_TEST_PYTHON" -m pip install --quiet --disable-pip-version-check --requirement $wanted >&2
+    cp $wanted "$prefix"
+}

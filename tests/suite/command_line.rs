@@ -215,3 +215,16 @@ fn loading_needs_no_locked_memory() {
     };
     assert_eq!(logits("ulimit -l 64 &&"), logits(""));
 }
+
+#[test]
+fn the_profile_of_several_sequences_covers_every_timed_run() {
+    let desk = Desk::new();
+    let calls = |runs: u32| {
+        let report = desk.json(&format!("bench -m tiny.gguf -p 0 -n 2 -r {runs} -c 128 --parallel 2 --profile"));
+        let profile = report["devices"][0]["decode_profile"].as_array().unwrap().clone();
+        profile.iter().map(|kernel| kernel["calls"].as_u64().unwrap()).sum::<u64>()
+    };
+    let once = calls(1);
+    assert!(once > 0);
+    assert_eq!(calls(3), 3 * once);
+}

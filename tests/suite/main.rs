@@ -3,10 +3,15 @@
 
 mod architectures;
 mod bad_files;
+mod chats;
+mod clients;
 mod command_line;
 mod compat;
+mod constraints;
 mod default_model;
+mod dialects;
 mod discrete;
+mod embeddings;
 mod endurance;
 mod engine;
 mod faults;
@@ -27,6 +32,7 @@ mod planner;
 mod replies;
 mod report;
 mod rope;
+mod server;
 mod sessions;
 mod sharing;
 mod sources;

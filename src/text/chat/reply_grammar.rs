@@ -252,7 +252,12 @@ impl<'a> Writer<'a> {
     }
 
     fn gemma_object(&mut self, schema: &Json, root: &Json, depth: usize) -> String {
-        let fields = self.fields(schema, |writer, key, schema| {
+        // Its template shows the model every object with the keys in order.
+        let mut sorted = schema.clone();
+        if let Some(Json::Object(properties)) = sorted.get_mut("properties") {
+            properties.sort_keys();
+        }
+        let fields = self.fields(&sorted, |writer, key, schema| {
             format!("{} {}", writer.literal(&format!("{key}:")), writer.gemma_value(schema, root, depth + 1))
         });
         format!(r#""{{" {} "}}""#, self.in_order(fields, r#"",""#))

@@ -2,7 +2,9 @@ pub mod devices;
 pub mod families;
 pub mod gguf;
 pub mod hub;
+pub mod puppet;
 pub mod scripted;
+pub mod served;
 pub mod simulated;
 pub mod tiny;
 

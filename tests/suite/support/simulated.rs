@@ -1,7 +1,9 @@
 //! Runs the command line on lavapipe behind `tests/simgpu`, which makes it keep a discrete card's rules.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::Output,
     time::Duration,
@@ -16,6 +18,23 @@ pub const AMD: &str = "import=anon,max_import=1024,dma=0,vendor=0x1002,driver=3"
 pub const NVIDIA: &str = "import=writable,vendor=0x10de,driver=4";
 pub const NO_IMPORT: &str = "import=none,budget=0,offset_align=64";
 
+/// Puts a driver for each GPU into `folder`, and returns the variables that make a program find just those.
+pub fn simulate(gpus: &[&str], folder: &Path) -> Vec<(String, OsString)> {
+    let shim = env::var("SIMGPU").expect("run the tests with ./dev test");
+    let mut variables = Vec::new();
+    let mut manifests = Vec::new();
+    for (index, settings) in gpus.iter().enumerate() {
+        let [library, manifest] = ["so", "json"].map(|kind| folder.join(format!("gpu{index}.{kind}")));
+        fs::copy(&shim, &library).unwrap();
+        let driver = json!({"file_format_version": "1.0.1", "ICD": {"library_path": library, "api_version": "1.4.0"}});
+        fs::write(&manifest, driver.to_string()).unwrap();
+        variables.push((format!("SIMGPU_gpu{index}"), format!("{settings},card={}", index + 1).into()));
+        manifests.insert(0, manifest);
+    }
+    variables.push(("VK_DRIVER_FILES".into(), env::join_paths(manifests).unwrap()));
+    variables
+}
+
 pub struct Run {
     pub output: Output,
     /// For each GPU that was opened.
@@ -25,20 +44,10 @@ pub struct Run {
 impl Run {
     /// Fails on any message of the validation layer, and on a leak.
     pub fn new(gpus: &[&str], arguments: &[&str], cache: &Path) -> Self {
-        let (folder, shim) = (tempfile::tempdir().unwrap(), env::var("SIMGPU").expect("run the tests with ./dev test"));
+        let folder = tempfile::tempdir().unwrap();
         let mut command = assert_cmd::Command::new(env!("CARGO_BIN_EXE_vkinfer"));
-        let mut manifests = Vec::new();
-        for (index, settings) in gpus.iter().enumerate() {
-            let [library, manifest] = ["so", "json"].map(|kind| folder.path().join(format!("gpu{index}.{kind}")));
-            fs::copy(&shim, &library).unwrap();
-            let driver =
-                json!({"file_format_version": "1.0.1", "ICD": {"library_path": library, "api_version": "1.4.0"}});
-            fs::write(&manifest, driver.to_string()).unwrap();
-            command.env(format!("SIMGPU_gpu{index}"), format!("{settings},card={}", index + 1));
-            manifests.insert(0, manifest);
-        }
         let counters = folder.path().join("counters");
-        command.env("VK_DRIVER_FILES", env::join_paths(manifests).unwrap()).env("SIMGPU_STATS", &counters);
+        command.envs(simulate(gpus, folder.path())).env("SIMGPU_STATS", &counters);
         command.env("VKINFER_CACHE", cache).envs([
             ("VK_LOADER_DISABLE_SELECT", "1"),
             ("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation"),

@@ -164,6 +164,15 @@ impl Tiny {
 
     /// `round` is applied to each position's keys, and to its values.
     pub fn logits_with_cache(&self, tokens: &[u32], round: impl Fn(&mut [f64])) -> Vec<f32> {
+        self.forward(tokens, round).0
+    }
+
+    /// What the output matrix is given at each position.
+    pub fn hidden_states(&self, tokens: &[u32]) -> Vec<Vec<f64>> {
+        self.forward(tokens, |_| {}).1
+    }
+
+    fn forward(&self, tokens: &[u32], round: impl Fn(&mut [f64])) -> (Vec<f32>, Vec<Vec<f64>>) {
         let decoded = self.matrices.iter().map(|it| {
             let mut weights = vec![0.0; it.rows * it.columns];
             it.dtype.decode(&it.bytes, &mut weights);
@@ -180,6 +189,7 @@ impl Tiny {
 
         let mut caches: [Vec<(Vec<f64>, Vec<f64>)>; LAYERS] = Default::default();
         let mut logits = Vec::new();
+        let mut states = Vec::new();
         for (position, &token) in tokens.iter().enumerate() {
             let rope = |x: Vec<f64>| {
                 Vec::from_iter(x.chunks(2).enumerate().flat_map(|(index, x)| {
@@ -219,8 +229,9 @@ impl Tiny {
             }
             let output = if self.llama3 { "token_embd" } else { "output" };
             logits.extend(times(output, &norm("output_norm", &x)).into_iter().map(|logit| logit as f32));
+            states.push(norm("output_norm", &x));
         }
-        logits
+        (logits, states)
     }
 }
 
