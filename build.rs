@@ -69,9 +69,8 @@ fn modules() -> Result<Vec<Module>> {
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" => {
-                &[false, true]
-            }
+            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" | "join"
+            | "reduce" | "recurrence" => &[false, true],
             "to_halves" => &[true],
             name if name.contains("cooperative") => &[true],
             _ => &[false],
@@ -85,7 +84,7 @@ fn modules() -> Result<Vec<Module>> {
 }
 
 fn is_quantised(format: &str) -> bool {
-    !["F32", "F16", "BF16"].contains(&format)
+    !["F32", "F16", "BF16", "F8_E4M3"].contains(&format)
 }
 
 fn stems(folder: &Path, extension: &str) -> Result<Vec<String>> {

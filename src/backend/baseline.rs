@@ -22,7 +22,21 @@ pub(super) fn has_op(op: &Op) -> bool {
         | Op::Add { .. }
         | Op::TopK { .. }
         | Op::Route { .. } => true,
-        Op::Multiply { .. } | Op::Convolve { .. } | Op::RouteSigmoid { .. } => false,
+        Op::Multiply { .. }
+        | Op::Convolve { .. }
+        | Op::RouteSigmoid { .. }
+        | Op::RouteGroups { .. }
+        | Op::AdjustedMixture { .. }
+        | Op::Gain { .. }
+        | Op::Map { .. }
+        | Op::Broadcast { .. }
+        | Op::Reduce { .. }
+        | Op::Join { .. }
+        | Op::MatMulHeads { .. }
+        | Op::Attend(_)
+        | Op::SelectBlocks(_)
+        | Op::Recur(_)
+        | Op::EmbedNgrams { .. } => false,
         Op::Rope { pairing, .. } => has_pairing(pairing),
         Op::Gated { activation, .. } => has_activation(activation),
         Op::Mixture { experts, .. } => has_activation(experts.activation),
@@ -46,6 +60,7 @@ fn has_pairing(pairing: Pairing) -> bool {
 fn has_activation(activation: Activation) -> bool {
     match activation {
         Activation::Silu | Activation::Gelu => true,
+        Activation::Sigmoid | Activation::Relu | Activation::ClampedSilu => false,
     }
 }
 
@@ -56,5 +71,6 @@ fn has_format(dtype: DType) -> bool {
         Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 => true,
         Q2_K | Q3_K | Q4_K | Q5_K | Q6_K => true,
         IQ4_NL | IQ4_XS | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S | IQ1_M => true,
+        NVFP4 | TQ1_0 | TQ2_0 | Q1_0 | Q2_0 | F8_E4M3 => false,
     }
 }

@@ -147,8 +147,9 @@ impl GrammarState {
 }
 
 fn unusable(error: impl std::fmt::Display) -> Error {
-    // The lines after the first quote the grammar that was made of the caller's.
+    // Its other lines quote the grammar that was made of the caller's. A regular expression's cause comes last.
     let message = format!("{error:#}");
-    let problem = message.lines().next().unwrap_or_default();
+    let cause = message.lines().skip(1).filter_map(|line| line.strip_prefix("error:"));
+    let problem = String::from_iter(message.lines().take(1).chain(cause));
     Error::invalid_input(format!("the schema or grammar cannot be used: {problem}"))
 }

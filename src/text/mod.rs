@@ -7,6 +7,7 @@ mod decoder;
 mod from_folder;
 mod from_gguf;
 mod grammar;
+mod markers;
 mod merge;
 mod pre_tokenizer;
 mod sentence_piece;

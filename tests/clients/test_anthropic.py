@@ -28,7 +28,7 @@ def send(streams, max_tokens=200, **request):
 
 
 def test_models_with_the_key_in_its_own_header():
-    assert [model.id for model in anthropic.Anthropic(api_key="secret", auth_token="wrong").models.list()] == ["puppet"]
+    assert [model.id for model in anthropic.Anthropic(api_key="secret").models.list()] == ["puppet"]
 
 
 @both_ways

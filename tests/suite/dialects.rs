@@ -9,6 +9,7 @@ use vkinfer::{
 
 use crate::support::{
     on_cpu,
+    puppet::slim,
     scripted::{ADDED, CONTROL, END, letters},
     tiny::Tiny,
 };
@@ -48,7 +49,7 @@ fn family(name: &'static str, markers: &'static str, turn: &str) -> Family {
 fn families() -> Vec<Family> {
     let single = |family| Family { has_text: false, most_calls: 1, ..family };
     let other_form = |family| Family { is_canonical: false, ..family };
-    let harmony = "<|start|> <|channel|> <|message|> <|end|> <|constrain|>";
+    let harmony = "<|start|> <|channel|> <|message|> <|end|> <|constrain|> <|return|> <|call|>";
     let analysis = "{% if m.reasoning_content %}<|channel|>analysis<|message|>{{ m.reasoning_content }}<|end|>\
                     <|start|>assistant{% endif %}";
     let deepseek =
@@ -178,12 +179,10 @@ impl Family {
         for (marker, id) in self.markers.split(' ').zip(FIRST_MARKER..) {
             gguf = gguf.with_token(id, marker, if marker.contains(['|', '｜', '[']) { CONTROL } else { ADDED });
         }
-        // No pair may merge into what is now a marker.
-        let merges = crate::support::gguf::Value::List(vec!["a a".into()]);
         let mut options = on_cpu();
         options.devices = Devices::Cpu;
         options.context = Some(4096);
-        Model::load(Source::memory(gguf.with("tokenizer.ggml.merges", merges).bytes()), &options).unwrap()
+        Model::load(Source::memory(slim(gguf).bytes()), &options).unwrap()
     }
 
     fn random_reply(&self, random: &mut Rng) -> Message {

@@ -21,7 +21,9 @@ fn embed(source: Source, options: &LoadOptions, texts: &[Vec<u32>]) -> Vec<Vec<f
     let mut engine = Model::load(source, &options).unwrap().engine(&EngineOptions::default()).unwrap();
     let mut generate = GenerateOptions::default();
     generate.max_tokens = Some(4);
-    engine.add(Request::new(vec![5], generate)).unwrap();
+    let mut reply = Request::new(vec![5], generate);
+    reply.tokens_only = true;
+    engine.add(reply).unwrap();
     let ids = Vec::from_iter(texts.iter().map(|text| engine.add(Request::embedding(text.clone())).unwrap()));
     let mut vectors = vec![Vec::new(); texts.len()];
     while !engine.is_idle() {

@@ -188,7 +188,7 @@ fn sigterm_finishes_what_is_running() {
     let mut served = Served::on_cpu(&puppet(), "");
     let _idle = served.connect();
     let mut stream = served.begin(CHAT, &with(endless(true), json!({"max_tokens": 600})));
-    read_until(&mut stream, " one,");
+    read_until(&mut stream, "one,");
     let id = served.child.id().to_string();
     assert!(std::process::Command::new("sh").args(["-c", "kill -TERM $0", &id]).status().unwrap().success());
     let rest = read_until(&mut stream, "[DONE]");

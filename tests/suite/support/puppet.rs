@@ -3,7 +3,7 @@
 //! Its template ends the prompt with one of a few cues, and each cue starts a script.
 
 use super::{
-    gguf::Gguf,
+    gguf::{Gguf, Value},
     scripted::{ADDED, CONTROL, END, scripted},
 };
 
@@ -39,7 +39,7 @@ const SCRIPTS: [&[&str]; 5] = [
         "<think>I need",
         " the weather.</th",
         "ink>",
-"Let me look.<tool_",
+        "Let me look.<tool_",
         "call>\n{\"name\": \"get_",
         "weather\", \"arguments\": {\"city\": \"Os",
         "lo\", \"days\": \"2\"}}\n</tool_call>",
@@ -64,6 +64,11 @@ pub fn puppet() -> Gguf {
         .iter()
         .zip(FIRST_PIECE..)
         .fold(scripted(&[&script]), |it, (piece, id)| it.with_token(id, piece, kind(piece)));
-    gguf.with("tokenizer.chat_template", TEMPLATE)
-        .with("tokenizer.ggml.merges", super::gguf::Value::List(vec!["a a".into()]))
+    slim(gguf).with("tokenizer.chat_template", TEMPLATE)
+}
+
+/// With one layer, for speed, and with no merge that leads to a token whose spelling a test may change.
+pub fn slim(mut gguf: Gguf) -> Gguf {
+    gguf.tensors.retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.0."));
+    gguf.with("llama.block_count", Value::U32(1)).with("tokenizer.ggml.merges", Value::List(vec!["a a".into()]))
 }
