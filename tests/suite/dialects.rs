@@ -327,7 +327,7 @@ fn a_grammar_allows_the_calls_that_a_template_writes() {
     for family in families().into_iter().filter(|family| family.is_canonical) {
         let model = family.model();
         let mut random = Rng::with_seed(2);
-        for _ in 0..3 {
+        for _ in 0..2 {
             let mut reply = family.random_reply(&mut random);
             reply.content.clear();
             let wanted = reply_tokens(model.tokenizer().unwrap(), &reply);

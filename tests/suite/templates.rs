@@ -95,3 +95,27 @@ fn a_long_conversation_is_within_the_bounds() {
     let tokenizer = with_template("qwen2", include_str!("../data/text/templates/thinking.jinja"));
     assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&messages).unwrap()).matches("word").count(), 100_100);
 }
+
+#[test]
+fn metering_changes_no_result() {
+    // By Jinja2.
+    for (source, expected) in [
+        ("{{ 2 + 3 * 4 - -1 }} {{ 7 // 2 * 3 % 4 }} {{ 2 * 3 ** 2 }} {{ 1 ~ 2 * 2 }} {{ 1e-1 + 1 }}", "15 1 18 14 1.1"),
+        ("{{ 'a' + 'b' | upper * 2 if 1 is not in [2] and not 0 else 'c' }}", "aBB"),
+        ("{% for a, b in {'x': {'y': 1}}.items() if b.y is odd %}{{ a }}{{ '}}' }}{% endfor %}", "x}}"),
+        ("{% set a, b = 1, 2 %}{% set c | upper %}{{ 'xyz'[a:][::-1] }}{% endset %}{{ c }}{{ b }}", "ZY2"),
+        ("{% macro m(a, b=[1]) %}{{ a + b[0] }}{% endmacro %}{% filter trim %} {{ m(*[1]) }} {% endfilter %}", "2"),
+        ("{# {{ #}{% raw %}{{ x }} {% y{% endraw %}", "{{ x }} {% y"),
+        (
+            "  {% if 1 %}\n  a long line of plain text\n  {%- endif %}\n{{ 1 -}}  \n another long line",
+            "  a long line of plain text1another long line",
+        ),
+        (
+            "{% set it = namespace(x=[[1]]) %}{% for _ in range(9999) %}{% set it.x = [it.x[0][:]] %}{% endfor %}{{ it.x }}",
+            "[[1]]",
+        ),
+    ] {
+        let tokenizer = with_template("qwen2", source);
+        assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&[]).unwrap()), expected);
+    }
+}

@@ -124,15 +124,27 @@ impl CallReader<'_> {
             if !is_string {
                 cursor.expect(tags.before_json.ok_or(Halt::Invalid)?)?;
             }
+            let types = self.types(name, key);
+            let may_be_string = if tags.before_json.is_some() { is_string } else { types.has("string") };
+            if !may_be_string {
+                // The strings inside it may have any tag.
+                let mut after = *cursor;
+                match after.value().and_then(|value| after.expect(tags.close).map(|()| value)) {
+                    Ok(value) if !value.is_string() => {
+                        arguments.insert(key.to_owned(), value);
+                        *cursor = after;
+                        continue;
+                    }
+                    Err(Halt::Incomplete) => return Err(Halt::Incomplete),
+                    Ok(_) | Err(Halt::Invalid) => {}
+                }
+            }
             let text = tagged_value(cursor, tags, end)?;
-            let value = match (tags.before_json, is_string) {
-                (None, _) => self.types(name, key).read(text),
-                (Some(_), true) => text.into(),
-                (Some(_), false) => Types::of(&Json::Null, &Json::Null).read(text),
-            };
+            let value = if tags.before_json.is_some() { text.into() } else { types.read(text) };
             arguments.insert(key.to_owned(), value);
         }
-        Ok(arguments)
+        // Otherwise it was cut short, and more may have been meant.
+        if cursor.sees(end)? { Ok(arguments) } else { Err(Halt::Invalid) }
     }
 }
 

@@ -150,7 +150,7 @@ impl<'a> Writer<'a> {
             |item: &str, gap: &str| if is_single { item.to_owned() } else { format!("{item} ({gap} {item})*") };
         match dialect.body {
             Body::List | Body::Python => format!(r#"{open} "[" {} "]" {close}"#, several(&call, r#"", ""#)),
-            _ if dialect.groups_calls => format!("{open} {} {close}", several(&call, "")),
+            _ if dialect.groups_calls => format!("{open} {} {close}", several(&call, "SPACE?")),
             _ => several(&self.rule(&format!("{open} {call} {close}")), "SPACE?"),
         }
     }

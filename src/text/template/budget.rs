@@ -82,7 +82,9 @@ fn charge(bytes: usize) -> Result<(), Error> {
 }
 
 fn pay(value: Value) -> Result<Value, Error> {
-    charge(size(&value, 0)?).map(|()| value)
+    charge(size(&value, 0)?)?;
+    // A lazy slice of a lazy slice, and so on, would at last overflow the stack.
+    Ok(if value.kind() == ValueKind::Iterable { value.try_iter()?.collect() } else { value })
 }
 
 /// Also adds Python's methods on strings, lists and maps.

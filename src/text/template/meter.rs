@@ -161,7 +161,11 @@ fn product(tokens: &[Token<'_>]) -> String {
 fn factor(tokens: &[Token<'_>]) -> String {
     let end = tokens.iter().position(|token| matches!(token, Token::Symbol("|") | Token::Word("is")));
     let (value, chain) = tokens.split_at(end.unwrap_or(tokens.len()));
-    let is_made = value.iter().skip(1).any(|token| matches!(token, Token::Group(..)));
+    // A call or a slice makes a value, and a subscript only finds one.
+    let is_made = value.iter().skip(1).any(|token| match token {
+        Token::Group(bracket, inside) => *bracket == '(' || inside.contains(&Token::Symbol(":")),
+        _ => false,
+    });
     let payment = if is_made { format!("|{PAY}") } else { String::new() };
     format!("{}{payment}{}", postfixes(value), filters(chain))
 }
