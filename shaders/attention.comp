@@ -67,7 +67,9 @@ void attend(uint key_head, uint first_query, uint first_key, uint last) {
         }
     }
     UNROLLED(i, OWN_VALUES) UNROLLED(key, DEPTH) {
-        const mat2x4 v = read_cache(VALUES, min(first_key + key, last), key_head, own_eight(i));
+        // The place of a value that is only now being stored may hold anything, and so must not even count zero times.
+        const bool is_unwritten = has_extra(NEW_VALUES) && first_key + key >= last;
+        const mat2x4 v = is_unwritten ? mat2x4(0.0) : read_cache(VALUES, min(first_key + key, last), key_head, own_eight(i));
         UNROLLED(query, QUERIES) UNROLLED(side, 2) {
             sums[query][i][side] = fma(vec4(scores[query][key]), v[side], sums[query][i][side]);
         }

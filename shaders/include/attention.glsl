@@ -25,7 +25,7 @@ OUTPUT(0, vec4, results);
 #include "include/step.glsl"
 
 const uint KEY_HEADS = COLUMNS / HEAD_SIZE;
-const uint SINKS = 1, SOFT_CAP = 2, TEMPERATURE = 4;
+const uint SINKS = 1, SOFT_CAP = 2, TEMPERATURE = 4, NEW_VALUES = 8;
 const uint EIGHTS = HEAD_SIZE / 8, VALUE_EIGHTS = VALUE_SIZE / 8;
 const uint KEYS = 0, VALUES = 1;
 const float MASKED = -1e30;

@@ -47,9 +47,9 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-// Binding 0 is an array of three matrices. Three outputs and five inputs follow, each a binding of its
+// Binding 0 is an array of three matrices. Four outputs and seven inputs follow, each a binding of its
 // own, because synchronisation validation does not see accesses through an array.
-#define INPUT(slot, type, name) layout(binding = 4 + slot) restrict readonly buffer Input_##name { type name[]; }
+#define INPUT(slot, type, name) layout(binding = 5 + slot) restrict readonly buffer Input_##name { type name[]; }
 #define OUTPUT(slot, type, name) layout(binding = 1 + slot) writeonly buffer Output_##name { type name[]; }
 
 // Work is a flat list of workgroups, which the host may hand over in several dispatches.
@@ -58,7 +58,7 @@ const uint WORKGROUP = gl_WorkGroupSize.x;
 #define THREAD_INDEX (GROUP_INDEX * WORKGROUP + gl_LocalInvocationID.x)
 
 // The position of the step's first token, and then the tokens. For a batch of sequences, see step.glsl.
-#define STEP_INPUT(slot) layout(binding = 4 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
+#define STEP_INPUT(slot) layout(binding = 5 + slot) restrict readonly buffer Step { uint position; uint tokens[]; } step_
 
 bool has_extra(uint flag) {
     return (EXTRAS & flag) != 0;

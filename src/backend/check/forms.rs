@@ -48,17 +48,21 @@ impl Case {
         let name = if is_mamba { "Mamba scan" } else { "delta rule" };
         let case =
             Self::new(format!("{name} {heads}/{key_heads}x{value_size}x{key_size} at {position}"), tokens, |g| {
-                let [q, k] = [(); 2].map(|()| g.input(key_heads * key_size));
-                let [v, gate] = [(); 2].map(|()| g.input(heads * value_size));
-                let step = g.input(heads);
-                let rule = if is_mamba { Rule::Mamba } else { Rule::Delta { beta: g.input(heads), epsilon: 0.01 } };
-                let activation = if shape.interleaved { Activation::Sigmoid } else { Activation::Silu };
-                let parameters = g.weight(DType::F32, 1, heads * shape.parameters_a_head());
-                let recurrence = Recurrence { q, k, v, gate, step, rule, activation, shape, parameters, state: 0 };
+                let recurrence = recurrence(g, shape, is_mamba);
                 summed(g, layers, |g| g.recur(recurrence))
             })?;
         Ok(Self { position, ..case })
     }
+}
+
+fn recurrence(g: &mut Builder, shape: RecurrentHeads, is_mamba: bool) -> Recurrence {
+    let [q, k] = [(); 2].map(|()| g.input(shape.key_heads * shape.key_size));
+    let [v, gate] = [(); 2].map(|()| g.input(shape.heads * shape.value_size));
+    let step = g.input(shape.heads);
+    let rule = if is_mamba { Rule::Mamba } else { Rule::Delta { beta: g.input(shape.heads), epsilon: 0.01 } };
+    let activation = if shape.interleaved { Activation::Sigmoid } else { Activation::Silu };
+    let parameters = g.weight(DType::F32, 1, shape.heads * shape.parameters_a_head());
+    Recurrence { q, k, v, gate, step, rule, activation, shape, parameters, state: 0 }
 }
 
 fn summed(g: &mut Builder, count: usize, term: impl Fn(&mut Builder) -> Value) -> Value {
@@ -103,6 +107,15 @@ fn scores(tokens: usize, position: usize) -> Result<Case> {
         g.attend_again(first, heads, first)
     })?;
     Ok(Case { position, ..case })
+}
+
+/// As in Gemma 4, whose keys may be its values too.
+fn normed_values(g: &mut Builder, heads: Heads) -> Value {
+    let [q, k] = [heads.queries, heads.keys].map(|count| g.input(count * heads.size));
+    let angles = g.angles(&frequencies(heads.size), None, 1.0);
+    let [q, k, v] = [q, k, k].map(|x| norm(g, x, DType::F32, heads.size));
+    let [q, k] = [q, k].map(|x| g.rope(x, angles, heads.size, Pairing::Halves));
+    g.attention(q, k, v, heads)
 }
 
 fn sparse_attention(tokens: usize, position: usize) -> Result<Case> {
@@ -156,6 +169,11 @@ fn streams() -> Result<Case> {
 pub(super) fn named() -> Result<Vec<Case>> {
     let mut cases = vec![scores(1, 90)?, scores(21, 30)?, sparse_attention(1, 700)?, sparse_attention(30, 0)?];
     cases.extend([latent_heads(1)?, latent_heads(21)?, streams()?]);
+    for (tokens, position) in [(1, 0), (1, 50), (5, 9)] {
+        let case =
+            Case::new(format!("normed values at {position}"), tokens, |g| normed_values(g, Heads::new(4, 2, 32)))?;
+        cases.push(Case { position, ..case });
+    }
     for is_sigmoid in [true, false] {
         cases.push(Case::new(format!("grouped route, {}", if is_sigmoid { "sigmoid" } else { "softmax" }), 9, |g| {
             let logits = g.input(160);
@@ -219,4 +237,41 @@ pub(super) fn adjusted_mixture(form: ExpertForm, dtypes: [DType; 3], tokens: usi
     })
     // Large enough to reach the clamp.
     .map(|case| Case { magnitude: 4.0, ..case })
+}
+
+/// The kernels of published models beyond a plain decoder's, at their sizes. Its result is their outputs joined.
+pub(crate) fn published_forms(g: &mut Builder, dtype: DType) -> Value {
+    let mut outputs = Vec::new();
+    // Qwen 3.5, and Nemotron 3.
+    let delta = RecurrentHeads { heads: 48, key_heads: 16, key_size: 128, value_size: 128, taps: 4, interleaved: true };
+    let mamba = RecurrentHeads { heads: 64, key_heads: 8, value_size: 64, interleaved: false, ..delta };
+    outputs.extend([(delta, false), (mamba, true)].map(|(shape, is_mamba)| {
+        let op = recurrence(g, shape, is_mamba);
+        g.recur(op)
+    }));
+    // Gemma 4.
+    outputs.push(normed_values(g, Heads { window: Some(1024), ..Heads::new(32, 16, 256) }));
+    outputs.push(normed_values(g, Heads::new(32, 4, 512)));
+    // Qwen 4.
+    let [q, k, v, index_q, index_k] = [24 * 256, 512, 512, 4 * 128, 128].map(|width| g.input(width));
+    let blocks = g.select_blocks([index_q, index_k], Heads::new(4, 1, 128), 4, 512);
+    outputs.push(g.attend_to_blocks([q, k, v], Heads::new(24, 2, 256), blocks));
+    // DeepSeek V3.
+    let [q, k, logits] = [128 * 576, 576, 256].map(|width| g.input(width));
+    let form = AttentionForm { latent: Some(512), ..AttentionForm::default() };
+    let attended = g.attend([q, k], None, Heads::new(128, 1, 576), form);
+    let to_values = g.weight(dtype, 128 * 128, 512);
+    let bias = g.weight(DType::F32, 1, 256);
+    outputs.extend([g.matmul_heads(attended, to_values, 128), g.route_groups(logits, Some(bias), 8, true, [4, 8])]);
+    // gpt-oss, but for a width that every format can have.
+    let [q, k, v, logits] = [64 * 64, 512, 512, 32].map(|width| g.input(width));
+    let sinks = Some(g.weight(DType::F32, 1, 64));
+    let attended = g.attend([q, k], Some(v), Heads::new(64, 8, 64), AttentionForm { sinks, ..Default::default() });
+    let routes = g.route(logits, 4, true);
+    let [inner, outer] = [2 * 2816, 4096].map(|columns| Some(Adjustment::Bias(g.weight(DType::F32, 32, columns))));
+    let experts =
+        Experts { inner, outer, activation: Activation::ClampedSilu, ..experts(g, [dtype; 3], 4096, 2816, 32) };
+    let mixed = g.mixture(attended, routes, experts);
+    let sums = g.reduce(mixed, 1024, 1);
+    outputs.into_iter().fold(sums, |all, output| g.join(all, output, 1))
 }

@@ -10,4 +10,5 @@ mod probes;
 pub(super) use cases::{Case, Coverage, Extra, Layer, table};
 pub(super) use data::Data;
 pub(super) use fixture::{Fixture, deviation};
+pub(super) use forms::published_forms;
 pub(super) use probes::Subject;

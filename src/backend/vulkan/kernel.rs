@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt};
 use crate::{DType, backend::Buffer, graph::Activation};
 
 pub(super) const MATRIX_SLOTS: u32 = 3;
-pub(super) const OUTPUT_SLOTS: u32 = 3;
-pub(super) const INPUT_SLOTS: u32 = 5;
+pub(super) const OUTPUT_SLOTS: u32 = 4;
+pub(super) const INPUT_SLOTS: u32 = 7;
 pub(super) const STORAGE_BUFFERS: u32 = MATRIX_SLOTS + OUTPUT_SLOTS + INPUT_SLOTS;
 
 /// The shader's name, its weight format, whether it uses subgroups, and its SPIR-V.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    kernel::{Constant, Dispatch},
+    kernel::{Constant, Dispatch, OUTPUT_SLOTS},
     variants::{MAX_VECTOR_TOKENS, Problem, Variant},
 };
 use crate::backend::check::{Extra, Subject};
@@ -54,10 +54,11 @@ fn batch(tokens: usize) -> &'static str {
 }
 
 /// What a dispatch does beyond what the probes of products and of attention cover.
-fn subject_of(Dispatch { kernel, .. }: &Dispatch) -> Option<Subject> {
+fn subject_of(Dispatch { kernel, outputs, .. }: &Dispatch) -> Option<Subject> {
     let has = |constant| kernel.constants.contains_key(&constant);
     let is_set = |constant| kernel.constants.get(&constant).is_some_and(|&number| number > 0);
     Some(match kernel.shader {
+        "attention" if outputs.len() == OUTPUT_SLOTS as usize => Subject::Node("normed values"),
         "attention" | "attention_cooperative" if is_set(Constant::Extras) => Subject::Node("scores"),
         "select_blocks" => Subject::Node("sparse attention"),
         "join" => Subject::Node("latent heads"),

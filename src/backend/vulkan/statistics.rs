@@ -11,7 +11,7 @@ use crate::{
     DType, Result,
     backend::{
         CacheType,
-        check::{Extra, Layer},
+        check::{Extra, Layer, published_forms},
     },
     error::require,
     graph::{Builder, Heads, MAX_TOP_K},
@@ -36,8 +36,8 @@ pub struct KernelStatistics {
 }
 
 impl VulkanBackend {
-    /// Compiles the kernels of an 8B model, dense and with experts, in each of `dtypes`, and returns the driver's account of
-    /// them. Nothing runs. The device must have been opened with `statistics`.
+    /// Compiles the kernels of an 8B model, dense and with experts, and those that other families add, in each of
+    /// `dtypes`. Returns the driver's account of them. Nothing runs. The device must have been opened with `statistics`.
     pub(crate) fn kernel_statistics(&self, dtypes: &[DType], every_variant: bool) -> Result<Vec<KernelStatistics>> {
         let name = &self.device.name;
         require!(
@@ -61,6 +61,8 @@ impl VulkanBackend {
                     let more = other.build(&mut builder);
                     x = builder.add(x, more);
                 }
+                let others = published_forms(&mut builder, dtype);
+                let x = builder.join(x, others, 1);
                 builder.top_k(x, MAX_TOP_K);
                 let graph = builder.finish()?;
                 for (tokens, cache_type) in [1, 2, 4, 8, 16, 32, 64, 512]

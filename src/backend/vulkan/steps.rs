@@ -127,6 +127,8 @@ pub(super) struct NewHeads {
     pub k: Value,
     /// Of the queries, and of the keys.
     pub norms: [Norm; 2],
+    /// The values, if they are still to be normed too. Their gains are in `F32`.
+    pub v: Option<(Value, Norm)>,
     pub rotation: Rotation,
 }
 
@@ -220,7 +222,9 @@ impl Fused {
             ),
             Self::Store { k, v, .. } => ([k].into_iter().chain(v).collect(), vec![]),
             Self::Attend(Attention { attend, new_heads, out }) => {
-                let new = new_heads.into_iter().flat_map(|new| [new.k, new.rotation.angles]);
+                let new = new_heads
+                    .into_iter()
+                    .flat_map(|new| [new.k, new.rotation.angles].into_iter().chain(new.v.map(|it| it.0)));
                 ([attend.q].into_iter().chain(attend.blocks).chain(new).collect(), vec![out])
             }
             Self::Product(Product { x, ref finish, .. }) => match *finish {

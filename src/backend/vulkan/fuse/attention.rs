@@ -2,6 +2,7 @@
 
 use super::{CacheWrites, Fuser};
 use crate::{
+    DType,
     backend::vulkan::steps::{Attention, Finish, Fused, NewHeads, Preparation, Target},
     graph::{Attend, Heads, Norm, Op, Value},
 };
@@ -56,15 +57,20 @@ impl Fuser<'_> {
     /// The raw queries, and the rest of what attention needs, if it can do the work of `step` itself. It
     /// can for a single token, whose key no other query needs, where each head has a norm of its own.
     fn as_new_heads(&self, step: &Fused) -> Option<(Value, NewHeads)> {
-        let &Fused::FinishHeads { ref parts, preparation: Preparation::Norms(norms), rotation, heads, .. } = step
-        else {
-            return None;
+        let &Fused::FinishHeads { ref parts, preparation, rotation, heads, .. } = step else { return None };
+        let (q, k, norms, v) = match (preparation, &parts[..]) {
+            (Preparation::Norms(norms), &[(q, _), (k, Target::Keys)]) => (q, k, norms, None),
+            (Preparation::AllNorms([of_q, of_k, of_v]), &[(q, _), (k, Target::Keys), (v, _)])
+                if of_v.gain.dtype == DType::F32 && !of_v.plus_one =>
+            {
+                (q, k, [of_q, of_k], Some((v, of_v)))
+            }
+            _ => return None,
         };
-        let [(q, _), (k, Target::Keys)] = parts[..] else { return None };
         let by_head = norms.iter().all(|norm| norm.gain.columns == heads.size);
         // A lane holds eight dimensions, and turns all or none of them.
         let in_eights = self.graph.width(rotation.angles).is_multiple_of(8);
-        (self.tokens == 1 && by_head && in_eights).then_some((q, NewHeads { k, norms, rotation }))
+        (self.tokens == 1 && by_head && in_eights).then_some((q, NewHeads { k, norms, v, rotation }))
     }
 
     /// The values before the biases or norms that one kernel can apply to them all.

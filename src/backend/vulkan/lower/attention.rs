@@ -114,7 +114,12 @@ impl Lowering<'_> {
         let kernel = sized(self.caching(kernel, heads, cache))
             .with(Constant::HeadSize, heads.size)
             .with(Constant::Group, heads.queries / heads.keys)
-            .with_extras([sinks.is_some(), soft_cap.is_some(), temperature.is_some()]);
+            .with_extras([
+                sinks.is_some(),
+                soft_cap.is_some(),
+                temperature.is_some(),
+                new_heads.is_some_and(|new| new.v.is_some()),
+            ]);
 
         let rows = spans * tokens * heads.queries;
         let partial_rows = shards.len() * splits * rows;
@@ -142,7 +147,7 @@ impl Lowering<'_> {
             }
             let mut dispatch = Dispatch::new(kernel.clone(), spans * groups, parameters, inputs, outputs.clone());
             dispatch.cost = (2 * rows * heads.size * most_seen) as f64;
-            if let Some(NewHeads { k, norms, rotation }) = new_heads {
+            if let Some(NewHeads { k, norms, v, rotation }) = new_heads {
                 // As new_heads.glsl binds them.
                 let (query_gains, format) = self.gains(Some(norms[0]))?;
                 dispatch.kernel = self.rotating(dispatch.kernel, rotation).with(Constant::VectorFormat, format);
@@ -150,6 +155,10 @@ impl Lowering<'_> {
                 dispatch.inputs.push(self.value(rotation.angles)?);
                 dispatch.outputs.resize(2, outputs[0].clone());
                 dispatch.outputs.push(keys.clone());
+                if let Some((v, norm)) = v {
+                    dispatch.inputs.extend([self.value(v)?, self.gains(Some(norm))?.0]);
+                    dispatch.outputs.push(values.clone());
+                }
             }
             self.push(dispatch);
         }
