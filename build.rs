@@ -58,7 +58,9 @@ fn modules() -> Result<Vec<Module>> {
     let mut modules = Vec::new();
     for kernel in stems(Path::new(SHADERS), "comp")? {
         let formats: Vec<_> = match kernel.as_str() {
-            "matmul_integer" => formats.iter().filter(|format| is_quantised(format)).map(Some).collect(),
+            "matmul_integer" | "matvec_integer" => {
+                formats.iter().filter(|format| is_quantised(format)).map(Some).collect()
+            }
             "matmul_cooperative_integer" => {
                 let suits = |format: &&String| is_quantised(format) && !shader_tables::has_fine_scales(format);
                 formats.iter().filter(suits).map(Some).collect()
@@ -69,8 +71,8 @@ fn modules() -> Result<Vec<Module>> {
             _ => vec![None],
         };
         let subgroups: &[bool] = match kernel.as_str() {
-            "matvec" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid" | "to_bytes" | "join"
-            | "reduce" | "recurrence" => &[false, true],
+            "matvec" | "matvec_integer" | "attention" | "finish_heads" | "rms_norm" | "route" | "route_sigmoid"
+            | "to_bytes" | "join" | "reduce" | "recurrence" => &[false, true],
             "to_halves" => &[true],
             name if name.contains("cooperative") => &[true],
             _ => &[false],

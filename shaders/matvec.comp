@@ -8,13 +8,12 @@
 #include "include/vector.glsl"
 #include "include/product.glsl"
 #include "include/router.glsl"
+#include "include/team_product.glsl"
 
 INPUT(0, vec4, x);
 
-const uint ROWS = 2 * PAIRS;
 const bool NORMED = VECTOR_FORMAT != NO_VECTOR;
 
-float sums[ROWS][TOKENS];
 float squares[TOKENS];
 uint input_starts[TOKENS];
 
@@ -116,7 +115,6 @@ void main() {
     if (ROUTING == BY_LOGITS) tile.expert = route_here(tile);
     if (is_idle(tile)) return;
     prepare_format();
-    const uint first_pair = team() * PAIRS;
     UNROLLED(token, TOKENS) {
         input_starts[token] = input_token(tile, token) * (COLUMNS / 4);
         squares[token] = 0.0;
@@ -130,18 +128,7 @@ void main() {
         [[dont_unroll]] for (uint unit = lane(); unit < UNITS; unit += LANES) add_unit(tile, unit);
     }
 
-    // Every lane learns every sum, so each finishes a different pair, and they wait for memory together.
-    vec2 own[CEIL_DIV(PAIRS * TOKENS, LANES)];
-    UNROLLED(token, TOKENS) {
-        const float factor = NORMED ? inversesqrt(team_sum(squares[token]) / float(COLUMNS) + p.epsilon) : 1.0;
-        UNROLLED(pair, PAIRS) {
-            const uint i = token * PAIRS + pair;
-            const vec2 both = factor * vec2(team_sum(sums[2 * pair][token]), team_sum(sums[2 * pair + 1][token]));
-            if (i % LANES == 0 || i % LANES == lane()) own[i / LANES] = both;
-        }
-    }
-    UNROLLED(round_, CEIL_DIV(PAIRS * TOKENS, LANES)) {
-        const uint i = round_ * LANES + lane(), pair = first_pair + i % PAIRS, token = i / PAIRS;
-        if (token < TOKENS) finish(tile, pair, token, own[round_] + residual_of(tile, pair, token));
-    }
+    float factors[TOKENS];
+    UNROLLED(token, TOKENS) factors[token] = NORMED ? inversesqrt(team_sum(squares[token]) / float(COLUMNS) + p.epsilon) : 1.0;
+    finish_teams(tile, factors);
 }

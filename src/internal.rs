@@ -3,7 +3,8 @@
 //! **None of this is part of the interface.** Any release may change or remove it.
 
 use crate::{
-    ChatPrompt, Engine, Model, ModelInfo, Request, Result, Session, Source, Tokenizer, backend::cpu::CpuBackend,
+    ChatPrompt, Engine, LoadOptions, Model, ModelInfo, Request, Result, Session, Source, Tokenizer,
+    backend::cpu::CpuBackend, tune::speeds,
 };
 pub use crate::{
     api::{Inspection, TypeTotal},
@@ -59,6 +60,15 @@ pub fn traffic(session: &Session) -> Traffic {
 
 pub fn engine_traffic(engine: &Engine) -> Traffic {
     engine.traffic()
+}
+
+/// Measures the devices of `options` unless their speeds are known, so that a plan's estimate rests on them.
+pub fn know_speeds(options: &LoadOptions) -> Result<()> {
+    let devices = options.open_devices()?;
+    if devices.iter().any(|device| speeds::known(&**device).is_none()) {
+        speeds::measure(&devices, options.measuring.as_ref())?;
+    }
+    Ok(())
 }
 
 pub fn cpu_ceilings(cpu: &CpuBackend) -> Result<Ceilings> {

@@ -67,7 +67,7 @@ pub use engine::{EngineStats, Event, Request, RequestId};
 pub use error::{Error, Result};
 pub use host::{HostRegion, ReadGuard, WriteGuard};
 pub use options::{Devices, HostCompute, LoadMode, LoadOptions, PinMode, SplitMode};
-pub use plan::{DevicePlan, Plan, Rung};
+pub use plan::{DevicePlan, Plan, Rung, SpeedEstimate};
 pub use progress::{OnProgress, Progress};
 pub use quant::DType;
 pub use sample::{GenerateOptions, LogitsRule, Logprobs, Sampler, Sampling, StopReason};

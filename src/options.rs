@@ -26,8 +26,11 @@ pub struct LoadOptions {
     pub gpu_layers: Option<usize>,
     /// How many layers, from the first, keep their experts in host memory even if there is room.
     pub host_expert_layers: usize,
-    /// Bytes on each device for recently used experts. By default, what is left.
+    /// Bytes on each device for the most used experts. By default, what is left.
     pub expert_cache: Option<usize>,
+    /// Keeps the keys and values that grow with the context in host memory. By default that happens only to as many
+    /// layers as must, for a given [`context`](Self::context) that does not fit otherwise.
+    pub host_kv_cache: bool,
     /// Whether devices import the weights that stay in host memory.
     pub pin: PinMode,
     /// What computes with those weights in decoding.
@@ -38,7 +41,8 @@ pub struct LoadOptions {
     pub sessions: usize,
     /// How many sequences an [`Engine`](crate::Engine) runs at once. They share the context's positions. By default one.
     pub parallel: usize,
-    /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit.
+    /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit, or up to 4,096 where
+    /// weights are streamed.
     pub batch: Option<usize>,
     /// How keys and values are stored.
     pub cache_type: CacheType,
@@ -57,6 +61,8 @@ pub struct LoadOptions {
     pub warm_up: Option<usize>,
     /// Hears how far the load is, and can cancel it.
     pub progress: Option<OnProgress>,
+    /// Hears how many samples of the devices' speeds have been taken, if a plan needs them and none are kept.
+    pub measuring: Option<OnProgress>,
 }
 
 impl Default for LoadOptions {
@@ -68,6 +74,7 @@ impl Default for LoadOptions {
             gpu_layers: None,
             host_expert_layers: 0,
             expert_cache: None,
+            host_kv_cache: false,
             pin: PinMode::default(),
             host_compute: HostCompute::default(),
             context: None,
@@ -82,6 +89,7 @@ impl Default for LoadOptions {
             shared_host: true,
             warm_up: Some(64),
             progress: None,
+            measuring: None,
         }
     }
 }
@@ -176,7 +184,7 @@ pub enum PinMode {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum HostCompute {
-    /// Whichever measures faster during the load.
+    /// Whichever measures faster during the load. For experts that a cache misses, that follows its hit rate.
     #[default]
     Auto,
     /// The devices that the layers run on. A card reads them across the bus.

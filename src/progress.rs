@@ -8,7 +8,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Bytes so far, or tokens of a prompt.
+    /// Bytes so far, or tokens of a prompt, or samples.
     pub done: usize,
     /// The same in all.
     pub total: usize,

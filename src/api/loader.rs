@@ -1,6 +1,6 @@
 //! The order of a load: plan, allocate, and then move the bytes while the kernels compile.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     Error, HostCompute, LoadMode, LoadOptions, Plan, Result, Rung,
@@ -14,12 +14,16 @@ use crate::{
     plan::{self, DeviceBudget, HostBudget, Machine, Placement},
     source::Part,
     threads,
-    tune::{self, SplitGain},
+    tune::{self, HostChoice, SplitGain},
+    units::MIB,
 };
 
 /// How often a load plans again: first with what the devices now report, and then each time with a
 /// fifth less on the one that refused memory.
 const REPLANS: usize = 6;
+/// With what a Vulkan device keeps back for its driver, these leave a desktop 8% of a card, and 1 GiB at most.
+const HEADROOM_SHARE: usize = 20;
+const MOST_HEADROOM: usize = 768 * MIB;
 
 /// `caps` are limits for the first devices, beyond those of the options.
 fn place<'a>(
@@ -39,18 +43,18 @@ fn place<'a>(
     let mut routes = Routes::find(parts, &Vec::from_iter(backends.iter().map(Arc::as_ref)), options)?;
     let budgets = backends.iter().enumerate().map(|(device, backend)| {
         let limits = [budgets.get(device).or(budgets.first()), caps.get(device)];
+        let bytes = limits.into_iter().flatten().copied().fold(backend.free_memory(), usize::min);
+        let is_for_us_to_judge = options.vram_budget.is_empty() && !backend.capabilities().unified_memory;
         DeviceBudget {
-            bytes: limits.into_iter().flatten().copied().fold(backend.free_memory(), usize::min),
+            bytes,
+            headroom: if is_for_us_to_judge { (bytes / HEADROOM_SHARE).min(MOST_HEADROOM) } else { 0 },
             backend: backend.clone(),
-            speed: tune::known_speed(&**backend),
+            speeds: tune::speeds::known(&**backend),
         }
     });
-    // A preview will be a file, which can be mapped.
-    let will_be_mapped =
-        parts.iter().any(|part| part.is_preview) && matches!(options.mode, LoadMode::Auto | LoadMode::Mmap);
     let host = HostBudget {
         budget: options.host_budget.unwrap_or_else(os::available_memory),
-        waived: options.host_budget.is_none() && (routes.all_in_view() || will_be_mapped),
+        waived: options.host_budget.is_none() && (routes.all_in_view() || will_be_mapped(parts, options)),
     };
     let mut machine =
         Machine { devices: budgets.collect(), host, tensor_split_gain: SplitGain::new(network, backends).get() };
@@ -58,8 +62,11 @@ fn place<'a>(
     let mut placement = plan::place(network, &machine, options)?;
     // Measuring takes a second, so it waits until it is known to matter.
     if placement.wants_speeds {
-        machine.devices.iter_mut().for_each(|device| device.speed = tune::speed(&*device.backend));
-        placement = plan::place(network, &machine, options)?;
+        let speeds = tune::speeds::measure(backends, options.measuring.as_ref())?;
+        if speeds.iter().any(Option::is_some) {
+            machine.devices.iter_mut().zip(speeds).for_each(|(device, speeds)| device.speeds = speeds);
+            placement = plan::place(network, &machine, options)?;
+        }
     }
     routes.keep(placement.devices.iter().map(|placed| placed.device));
     Ok((placement, routes))
@@ -75,11 +82,29 @@ pub(crate) fn predict(
     let (placement, routes) = place(network, parts, backends, &[], options)?;
     let mut pinning = Pinning::new(options.pin, &placement);
     let mut computes = Vec::new();
+    let mut in_view = Vec::new();
     for (device, placed) in placement.devices.iter().enumerate() {
-        let (pinned, _) = pinning.divide(placed, routes.rung(device), &routes);
+        let (pinned, others) = pinning.divide(placed, routes.rung(device), &routes);
         computes.push(placed.host_compute(options.host_compute, |weight| pinned.contains(&weight)));
+        let imported = pinned.into_iter().filter(|_| routes.rung(device) == Rung::InPlace);
+        in_view.extend(imported.chain(others).filter(|&weight| placed.network.origin(weight).is_in_source(weight)));
     }
-    Ok(Plan::new(network, &placement, routes.mode, routes.rungs, &computes))
+    let mapped =
+        BTreeSet::from_iter(in_view.into_iter().filter(|_| routes.maps_files() || will_be_mapped(parts, options)));
+    let reading = reading(&placement, &routes, mapped.iter().map(Weight::bytes).sum());
+    Ok(Plan::new(network, &placement, reading, routes.rungs, &computes))
+}
+
+/// A preview will be a file, which can be mapped.
+fn will_be_mapped(parts: &[Part], options: &LoadOptions) -> bool {
+    parts.iter().any(|part| part.is_preview) && matches!(options.mode, LoadMode::Auto | LoadMode::Mmap)
+}
+
+/// The mode to report, and all the bytes that stay mapped, where so many of the weights in RAM do.
+fn reading(placement: &Placement, routes: &Routes<'_>, mapped: usize) -> (LoadMode, usize) {
+    let tables = BTreeSet::from_iter(placement.devices.iter().flat_map(|placed| &placed.in_file));
+    let tables: usize = tables.into_iter().filter(|_| routes.has_files()).map(Weight::bytes).sum();
+    (if mapped > 0 { LoadMode::Mmap } else { routes.mode }, mapped + tables)
 }
 
 /// Returns the first executor too, if the options ask to warm it up.
@@ -136,25 +161,32 @@ fn allocate(
     routes: &mut Routes<'_>,
     options: &LoadOptions,
 ) -> Result<Allocated> {
+    // Activations are too few for their imports to cost anything, whatever becomes of the weights'.
+    let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
     let Homes { weights, cargo, warning } = Homes::find(&placement, routes, options.pin)?;
     let cpu = Arc::new(options.cpu());
-    let host_compute = placement.devices.iter().zip(&weights).map(|(placed, weights)| {
+    let host_choices = placement.devices.iter().zip(&weights).map(|(placed, weights)| {
         let is_pinned = |weight: Weight| weights[&weight.id].iter().all(|shard| shard.buffer.is_pinned());
         match placed.host_compute(options.host_compute, is_pinned) {
             HostCompute::Auto => tune::faster_for_host_weights(placed, weights, &*cpu),
-            settled => Ok(settled),
+            settled => Ok(HostChoice::fixed(settled)),
         }
     });
-    let host_compute = host_compute.collect::<Result<_>>()?;
-    let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
-    let model = LoadedModel { network: network.clone(), placement, weights, imports, host_compute, cpu };
+    let host_choices = host_choices.collect::<Result<_>>()?;
+    let model = LoadedModel { network: network.clone(), placement, weights, imports, host_choices, cpu };
     let first = options.warm_up.map(|_| Executor::new(&model, model.placement.sizes.planned())).transpose()?;
-    warning.into_iter().for_each(|warning| tracing::warn!("{warning}"));
+    model.placement.warnings.iter().chain(&warning).for_each(|warning| tracing::warn!("{warning}"));
     Ok(Allocated { model, cargo, first })
 }
 
 fn report(model: &LoadedModel, routes: Routes<'_>) -> Plan {
-    let mut plan = Plan::new(&model.network, &model.placement, routes.mode, routes.rungs, &model.host_compute);
+    let computes = Vec::from_iter(model.host_choices.iter().map(|choice| choice.compute));
+    let in_ram = model.placement.devices.iter().zip(&model.weights).flat_map(|(placed, weights)| {
+        placed.in_ram().flat_map(|weight| &weights[&weight.id]).filter_map(|shard| shard.buffer.host().ok())
+    });
+    let mapped = BTreeSet::from_iter(in_ram.filter(|it| routes.is_mapped(it)).map(|it| (it.as_ptr(), it.len())));
+    let reading = reading(&model.placement, &routes, mapped.into_iter().map(|(_, bytes)| bytes).sum());
+    let mut plan = Plan::new(&model.network, &model.placement, reading, routes.rungs, &computes);
     tracing::info!("split by {}: {}", plan.split_mode, plan.split_reason);
     for (index, device) in plan.devices.iter_mut().enumerate() {
         let shards = model.placement.devices[index].on_host.iter().flat_map(|weight| &model.weights[index][&weight.id]);

@@ -41,9 +41,7 @@ pub struct SplitTrial {
 pub fn tune_split(source: impl Fn() -> Source, options: &LoadOptions) -> Result<SplitTrial> {
     let devices = options.open_devices()?;
     require!(devices.len() > 1, "comparing splits needs several devices; name them in the device list");
-    for device in &devices {
-        tune::measure_speed_anew(&**device)?;
-    }
+    tune::speeds::measure(&devices, options.measuring.as_ref())?;
     let gain = SplitGain::new(ModelFile::open(source())?.network(), &devices);
     let rate = |split_mode| -> Result<f64> {
         let options =

@@ -26,6 +26,7 @@ pub(super) fn has_op(op: &Op) -> bool {
         | Op::Convolve { .. }
         | Op::RouteSigmoid { .. }
         | Op::RouteGroups { .. }
+        | Op::Reroute { .. }
         | Op::AdjustedMixture { .. }
         | Op::Gain { .. }
         | Op::Map { .. }

@@ -2,7 +2,10 @@
 //!
 //! A backend need not know of any of this. One that does not is given a batch's sequences in turn.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    any::Any,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{BUFFER_ALIGNMENT, Bindings, Buffer, Cache, Capabilities, Pending, Program, Step, StepLimits};
 use crate::{Result, error::require, graph::Graph};
@@ -75,6 +78,12 @@ pub struct CachePool {
 pub trait BatchProgram: Pending {
     /// Starts one step, once this program's last step is done.
     fn submit(&mut self, batch: &Batch) -> Result<()>;
+
+    /// See [`Program::for_timeline`].
+    #[doc(hidden)]
+    fn for_timeline(&mut self, _batch: &Batch) -> Result<Option<&mut dyn Any>> {
+        Ok(None)
+    }
 }
 
 /// A plain program, for batches of one span, or for a graph in which positions do not matter.
@@ -88,8 +97,17 @@ impl Pending for OneSequence {
 
 impl BatchProgram for OneSequence {
     fn submit(&mut self, batch: &Batch) -> Result<()> {
-        let position = batch.spans.first().map_or(0, |span| span.position);
-        self.0.submit(Step::new(position, &batch.tokens))
+        self.0.submit(batch.as_step())
+    }
+
+    fn for_timeline(&mut self, batch: &Batch) -> Result<Option<&mut dyn Any>> {
+        self.0.for_timeline(batch.as_step())
+    }
+}
+
+impl Batch {
+    fn as_step(&self) -> Step<'_> {
+        Step::new(self.spans.first().map_or(0, |span| span.position), &self.tokens)
     }
 }
 

@@ -30,6 +30,7 @@ pub mod conformance;
 pub mod cpu;
 pub(crate) mod latency;
 mod shared;
+mod timeline;
 pub mod vulkan;
 
 pub use batch::{Batch, BatchProgram, CachePool, Pools, Span};
@@ -39,6 +40,9 @@ pub(crate) use bindings::{StepLimits, check_tokens, cut_rows};
 pub use buffer::{Buffer, Transfer};
 pub(crate) use ceilings::Ceilings;
 pub(crate) use shared::{SharedHost, import_confirmed, region_alignment};
+pub(crate) use timeline::{Job, Timeline, Upload, Work};
+
+use std::any::Any;
 
 use crate::{
     Error, HostRegion, Result,
@@ -121,6 +125,12 @@ pub trait Backend: Send + Sync {
     fn compile_batched(&self, _graph: &Graph, _bindings: &Bindings, _pools: &Pools) -> Result<Box<dyn BatchProgram>> {
         Err(Error::driver(&self.capabilities().name, "compiling a graph", "it does not support batches"))
     }
+
+    /// Without one, each program is submitted when its turn has come.
+    #[doc(hidden)]
+    fn new_timeline(&self) -> Result<Option<Box<dyn Timeline>>> {
+        Ok(None)
+    }
 }
 
 /// Work that may still be running. Dropping it waits too.
@@ -134,6 +144,12 @@ pub trait Pending: Send {
 pub trait Program: Pending {
     /// Starts one step, once this program's last step is done.
     fn submit(&mut self, step: Step<'_>) -> Result<()>;
+
+    /// Readies a step for its backend's timeline to submit, and returns what that needs.
+    #[doc(hidden)]
+    fn for_timeline(&mut self, _step: Step<'_>) -> Result<Option<&mut dyn Any>> {
+        Ok(None)
+    }
 }
 
 /// The limits of a device.

@@ -35,7 +35,7 @@ impl Compiler {
             (false, _) => Method::Contiguous,
             (true, true) => Method::Batched { workspace: backend.allocate(layout.workspace_bytes())? },
             (true, false) => {
-                Method::InTurn { staging: Arc::new(States::new(&*backend, graph, layout.staging(), usize::MAX)?) }
+                Method::InTurn { staging: Arc::new(States::new(&*backend, graph, layout.staging(), usize::MAX, &[])?) }
             }
         };
         Ok(Self { backend, states, method })

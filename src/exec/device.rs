@@ -19,6 +19,8 @@ pub(super) struct DeviceState<'a> {
     pub states: Arc<States>,
     /// The residual stream, where the device has the head.
     pub hidden: Buffer,
+    /// In a tensor split the stream goes back and forth between that and this.
+    pub spare_hidden: Buffer,
     weights: &'a Weights,
     scratch: Buffer,
 }
@@ -35,16 +37,17 @@ impl<'a> DeviceState<'a> {
         let backend = placed.backend();
         let limits = backend.capabilities();
         let graph = placed.graph();
-        let working =
-            Packing::new([placed.scratch_bytes + placed.offload.extra_scratch, placed.hidden_bytes], limits.max_buffer);
+        let scratch_bytes = placed.scratch_bytes + placed.offload.extra_scratch;
+        let working = Packing::new([scratch_bytes, placed.hidden_bytes, placed.spare_hidden_bytes], limits.max_buffer);
         let working = working.allocate(|bytes| backend.allocate(bytes))?;
-        let states = Arc::new(States::new(backend, &graph, layout, limits.max_binding)?);
+        let states = Arc::new(States::new(backend, &graph, layout, limits.max_binding, &placed.host_states)?);
         let compiler = Compiler::new(placed.budget.backend.clone(), &graph, states.clone())?;
         Ok(Self {
             placed,
-            offload: Offload::new(placed, compiler, model.host_compute[index], &model.cpu)?,
+            offload: Offload::new(placed, compiler, &model.weights[index], model.host_choices[index], &model.cpu)?,
             states,
             hidden: working[1].clone(),
+            spare_hidden: working[2].clone(),
             weights: &model.weights[index],
             scratch: working[0].clone(),
         })

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     HostRegion, Result,
-    backend::Batch,
+    backend::{Batch, BatchProgram},
     graph::{Graph, MAX_TOP_K},
     plan::Sizes,
     threads::Crew,

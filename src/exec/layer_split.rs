@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::{Batch, SharedHost},
+    backend::{Batch, BatchProgram, Pending, SharedHost},
     network::StemAndTail,
     plan::StateLayout,
 };

@@ -20,7 +20,7 @@ pub use offload::Traffic;
 
 use self::{device::DeviceState, head::Head, layer_split::LayerSplit, offload::Offload, tensor_split::TensorSplit};
 use crate::{
-    HostCompute, Result,
+    Result,
     backend::{Batch, Span, cpu::CpuBackend},
     cache::Move,
     graph::State,
@@ -28,6 +28,7 @@ use crate::{
     network::Network,
     plan::{Placement, StateLayout},
     threads::Crew,
+    tune::HostChoice,
 };
 
 /// What all executors of a model share.
@@ -38,7 +39,7 @@ pub(crate) struct LoadedModel {
     pub weights: Vec<Weights>,
     /// Whether it imports host memory.
     pub imports: Vec<bool>,
-    pub host_compute: Vec<HostCompute>,
+    pub host_choices: Vec<HostChoice>,
     pub cpu: Arc<CpuBackend>,
 }
 
@@ -162,6 +163,7 @@ impl Executor {
     }
 
     pub fn wait(&mut self) -> Result<()> {
+        self.offloads.iter().try_for_each(|offload| offload.refill())?;
         self.split.wait()
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::offload::Offload;
+use super::offload::{Offload, OffloadProgram};
 use crate::{
     Result,
-    backend::{Batch, BatchProgram, Bindings, Span},
+    backend::{Batch, Bindings, Pending, Span},
     graph::Graph,
     plan::StateLayout,
 };
@@ -32,6 +32,8 @@ pub(super) struct Shape {
     pub top_k: Option<usize>,
     /// Stops before the tail, if there is one.
     pub stem_only: bool,
+    /// The device decides this.
+    pub misses_on_cpu: bool,
 }
 
 impl Shape {
@@ -56,11 +58,12 @@ impl Shape {
 
 pub(super) struct ProgramCache {
     /// The most recently used is last.
-    programs: Vec<(Shape, Box<dyn BatchProgram>)>,
+    programs: Vec<(Shape, OffloadProgram)>,
     device: Arc<Offload>,
     layout: StateLayout,
     pub graph: Graph,
     is_positional: bool,
+    has_mixtures: bool,
     /// The graph less its tail, where other programs can compute that.
     pub stem: Option<Graph>,
     sides: Vec<Bindings>,
@@ -68,10 +71,12 @@ pub(super) struct ProgramCache {
 
 impl ProgramCache {
     pub fn new(device: Arc<Offload>, layout: StateLayout, graph: Graph, sides: Vec<Bindings>) -> Self {
-        Self { programs: Vec::new(), device, layout, is_positional: graph.is_positional(), graph, stem: None, sides }
+        let is_positional = graph.is_positional();
+        let has_mixtures = graph.mixtures().next().is_some();
+        Self { programs: Vec::new(), device, layout, is_positional, has_mixtures, graph, stem: None, sides }
     }
 
-    pub fn program(&mut self, shape: Shape) -> Result<&mut dyn BatchProgram> {
+    pub fn program(&mut self, shape: Shape) -> Result<&mut OffloadProgram> {
         let shape = self.generalised(shape);
         let entry = match self.programs.iter().position(|(known, _)| *known == shape) {
             Some(index) => self.programs.remove(index),
@@ -89,7 +94,7 @@ impl ProgramCache {
         }
         self.programs.push(entry);
         let last = self.programs.len() - 1;
-        Ok(&mut *self.programs[last].1)
+        Ok(&mut self.programs[last].1)
     }
 
     pub fn wait(&mut self) -> Result<()> {
@@ -104,22 +109,21 @@ impl ProgramCache {
         let serves_all = !self.is_positional || (shape.tokens() == 1 && !self.layout.is_paged);
         shape.end = if serves_all { context } else { shape.end.next_power_of_two().max(LEAST_REACH).min(context) };
         shape.stem_only &= self.stem.is_some();
+        shape.misses_on_cpu = self.has_mixtures && self.device.misses_on_cpu();
         if !self.is_positional {
             shape.span_rows = vec![shape.tokens()];
         }
         shape
     }
 
-    fn compile(&self, shape: &Shape) -> Result<Box<dyn BatchProgram>> {
+    fn compile(&self, shape: &Shape) -> Result<OffloadProgram> {
         let tokens = shape.tokens();
         let mut bindings = Bindings { tokens, context: shape.end, ..self.sides[shape.side].clone() };
         for (input, width) in bindings.inputs.iter_mut().zip(self.graph.input_widths()) {
             *input = input.slice(4 * shape.first_row * width, 4 * tokens * width)?;
         }
         let graph = self.stem.as_ref().filter(|_| shape.stem_only).unwrap_or(&self.graph);
-        match shape.top_k {
-            Some(count) => self.device.compile(&graph.then_top_k(count), &bindings, &shape.span_rows),
-            None => self.device.compile(graph, &bindings, &shape.span_rows),
-        }
+        let selecting = shape.top_k.map(|count| graph.then_top_k(count));
+        self.device.compile(selecting.as_ref().unwrap_or(graph), &bindings, &shape.span_rows, shape.misses_on_cpu)
     }
 }

@@ -24,8 +24,15 @@ struct StateMemory {
 }
 
 impl States {
-    /// No shard of a cache is larger than `binding`, unless one page or ring is.
-    pub fn new(backend: &dyn Backend, graph: &Graph, layout: StateLayout, binding: usize) -> Result<Self> {
+    /// No shard of a cache is larger than `binding`, unless one page or ring is. Those numbered in `on_host` are in
+    /// host memory.
+    pub fn new(
+        backend: &dyn Backend,
+        graph: &Graph,
+        layout: StateLayout,
+        binding: usize,
+        on_host: &[usize],
+    ) -> Result<Self> {
         let units_a_shard = |state: State| match (state, layout.shape(state)) {
             (State::Recurrent { .. }, shape) => shape.units,
             (State::Paged { .. } | State::Keys { .. } | State::Ring { .. }, shape) => {
@@ -37,13 +44,18 @@ impl States {
             let most = units_a_shard(state);
             (0..shape.units).step_by(most).map(move |first| most.min(shape.units - first) * shape.unit_bytes())
         };
-        let sizes = graph.states().flat_map(|(_, state)| {
-            shard_bytes(state).flat_map(move |bytes| std::iter::repeat_n(bytes, layout.shape(state).buffers))
-        });
-        let packing = Packing::new(sizes, backend.capabilities().max_buffer);
-        let mut buffers = packing.allocate(|bytes| backend.allocate(bytes))?.into_iter();
+        let pack = |is_on_host: bool| {
+            let states = graph.states().filter(|(number, _)| on_host.contains(number) == is_on_host);
+            let sizes = states.flat_map(|(_, state)| {
+                shard_bytes(state).flat_map(move |bytes| std::iter::repeat_n(bytes, layout.shape(state).buffers))
+            });
+            Packing::new(sizes, backend.capabilities().max_buffer)
+        };
+        let mut in_vram = pack(false).allocate(|bytes| backend.allocate(bytes))?.into_iter();
+        let mut in_ram = pack(true).allocate(|bytes| backend.allocate_host(bytes))?.into_iter();
         let memories = graph.states().map(|(number, state)| {
             let shape = layout.shape(state);
+            let buffers = if on_host.contains(&number) { &mut in_ram } else { &mut in_vram };
             let shards = shard_bytes(state).map(|_| buffers.by_ref().take(shape.buffers).collect()).collect();
             (number, StateMemory { shape, units_a_shard: units_a_shard(state), shards })
         });

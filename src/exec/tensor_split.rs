@@ -1,12 +1,18 @@
 //! A split by tensors: every device computes a part of each block's sum, and then reads all the parts from
 //! shared host memory. Each adds them up in the same order, so results repeat.
+//!
+//! A device is given its whole pass at once. At each exchange its thread only hears that its part is there, meets
+//! the others, and lets it go on. Vulkan shares a semaphore between two cards only within one device group.
 
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::{
     Pass, Split, Wanted,
     device::{DeviceState, Ends},
     host_store::HostStore,
+    offload::{Leg, Offload},
     programs::{ProgramCache, Shape},
     rendezvous::Rendezvous,
 };
@@ -24,6 +30,8 @@ pub(super) struct TensorSplit {
     all_reduces: Vec<AllReduce>,
     exchange: ExchangeBuffer,
     crew: Arc<Crew>,
+    /// The devices' [turns](crate::backend::Timeline::turn), in the one order in which all splits take them.
+    turns: Vec<Arc<Mutex<()>>>,
     batch: usize,
     has_tail: bool,
     /// All devices work on one pass at once, so it starts only when it is to be finished.
@@ -34,6 +42,7 @@ struct Member {
     /// For what comes before each all-reduce, and then for what leaves the head's input. Some have nothing to do.
     stages: Vec<Option<ProgramCache>>,
     store: HostStore,
+    offload: Arc<Offload>,
 }
 
 struct AllReduce {
@@ -90,12 +99,14 @@ impl TensorSplit {
             let state = &devices[device];
             let next = all_reduces.get(index);
             let stream = next.map_or(Some(whole.result(whole.head() - 1)), |next| next.stream);
-            let mut outputs = Vec::from_iter(stream.map(|value| (value, state.hidden.clone())));
+            // A stage that does not overwrite its input needs no copies. The last leaves the head's input.
+            let hidden = |stage: usize| [&state.hidden, &state.spare_hidden][(all_reduces.len() - stage) % 2].clone();
+            let mut outputs = Vec::from_iter(stream.map(|value| (value, hidden(index))));
             if let Some(next) = next.filter(|next| next.contributors.contains(&device)) {
                 outputs.push((next.value, exchange.slot(device, index, device)?));
             }
             let given = |value: Value| match index.checked_sub(1).map(|last| (last, &all_reduces[last])) {
-                Some((_, last)) if last.stream == Some(value) => vec![Ok(state.hidden.clone())],
+                Some((number, last)) if last.stream == Some(value) => vec![Ok(hidden(number))],
                 Some((number, last)) if last.value == value => {
                     last.contributors.iter().map(|&writer| exchange.slot(device, number, writer)).collect()
                 }
@@ -108,13 +119,14 @@ impl TensorSplit {
         };
         let member = |device: usize| {
             let stages = (0..=all_reduces.len()).map(|index| stage(device, index)).collect::<Result<_>>()?;
-            Ok(Member { stages, store: devices[device].host_store() })
+            Ok(Member { stages, store: devices[device].host_store(), offload: devices[device].offload.clone() })
         };
+        let turns = turns(devices);
         let devices: Vec<Member> = (0..devices.len()).map(member).collect::<Result<_>>()?;
         // The tail is the last all-reduce's block, which must treat each row on its own.
         let is_by_row = |member: &Member| member.stages.iter().rev().take(2).flatten().all(|it| it.graph.is_by_row());
         let has_tail = all_reduces.len() > 1 && devices.iter().all(is_by_row);
-        Ok(Self { devices, all_reduces, exchange, crew, batch: layout.sizes.batch, has_tail, submitted: None })
+        Ok(Self { devices, all_reduces, exchange, crew, turns, batch: layout.sizes.batch, has_tail, submitted: None })
     }
 
     /// For each of a device's stages. The tail takes the last row, and leaves its results in the first.
@@ -127,6 +139,17 @@ impl TensorSplit {
         }
         shapes
     }
+}
+
+fn turns(devices: &[DeviceState<'_>]) -> Vec<Arc<Mutex<()>>> {
+    let mut turns = Vec::from_iter(devices.iter().filter_map(|device| device.offload.turn()));
+    turns.sort_by_key(Arc::as_ptr);
+    // A device that takes part twice would wait for itself.
+    if turns.windows(2).any(|pair| Arc::ptr_eq(&pair[0], &pair[1])) {
+        devices.iter().for_each(|device| device.offload.give_up_timeline());
+        turns.clear();
+    }
+    turns
 }
 
 impl Split for TensorSplit {
@@ -165,21 +188,23 @@ impl Split for TensorSplit {
         let meeting = Rendezvous::new(self.devices.len());
         let work = |device: usize, member: &mut Member| {
             member.store.apply(moves)?;
+            let mut legs = Vec::new();
             for (index, (stage, shape)) in member.stages.iter_mut().zip(&shapes).enumerate() {
+                // The tail has a row of its own, and no tokens.
+                let batch = if shape.tokens() == batch.tokens.len() { batch } else { &no_tokens };
                 if let Some(stage) = stage {
-                    let program = stage.program(shape.clone())?;
-                    // The tail has a row of its own, and no tokens.
-                    program.submit(if shape.tokens() == batch.tokens.len() { batch } else { &no_tokens })?;
-                    program.wait()?;
+                    legs.push(Leg::Step(stage.program(shape.clone())?, batch));
                 }
-                let Some(all_reduce) = self.all_reduces.get(index) else { break };
-                if all_reduce.contributors.contains(&device) {
-                    self.exchange.publish(index, device, shape.tokens())?;
-                }
-                meeting.meet(index)?;
+                legs.extend((index < self.all_reduces.len()).then_some(Leg::Meeting(index)));
             }
-            Ok(())
+            member.offload.run(legs, &|index| {
+                if self.all_reduces[index].contributors.contains(&device) {
+                    self.exchange.publish(index, device, shapes[index].tokens())?;
+                }
+                meeting.meet(index)
+            })
         };
+        let _turns = Vec::from_iter(self.turns.iter().map(|turn| turn.lock()));
         // A guest that is dropped early, after an error, releases the others.
         let guests = self.devices.iter_mut().enumerate().map(|member| (member, meeting.guest()));
         self.crew.each(guests, |((device, member), guest)| work(device, member).map(|()| guest.finish()))?;

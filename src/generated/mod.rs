@@ -54,6 +54,19 @@ impl Generated {
         experts: Some((128, 8)),
         ..Self::LLAMA_8B
     };
+    /// The shapes of Qwen3-32B.
+    pub const QWEN3_32B: Self = Self {
+        name: "qwen3-32b",
+        layers: 64,
+        width: 5120,
+        hidden: 25_600,
+        heads: 64,
+        vocabulary: 151_936,
+        ..Self::LLAMA_8B
+    };
+    /// The shapes of Llama 3 70B.
+    pub const LLAMA_70B: Self =
+        Self { name: "llama-70b", layers: 80, width: 8192, hidden: 28_672, heads: 64, ..Self::LLAMA_8B };
     /// 2.2 GiB of Q8_0, for loading.
     pub const BIG: Self = Self {
         name: "big",
@@ -81,7 +94,15 @@ impl Generated {
     /// The same with experts.
     pub const SMALL_MOE: Self = Self { name: "small-moe", hidden: 256, experts: Some((32, 4)), ..Self::SMALL };
 
-    const ALL: [Self; 5] = [Self::LLAMA_8B, Self::QWEN3_30B_A3B, Self::BIG, Self::SMALL, Self::SMALL_MOE];
+    const ALL: [Self; 7] = [
+        Self::LLAMA_8B,
+        Self::LLAMA_70B,
+        Self::QWEN3_30B_A3B,
+        Self::QWEN3_32B,
+        Self::BIG,
+        Self::SMALL,
+        Self::SMALL_MOE,
+    ];
     const MOST_LAYERS: usize = 512;
 
     /// This model, and then the same with one layer fewer each time.

@@ -100,11 +100,14 @@ impl Builder {
 
     /// See [`Op::Mixture`], or [`Op::AdjustedMixture`] if the experts have adjustments.
     pub fn mixture(&mut self, x: Value, routes: Value, experts: Experts) -> Value {
-        let op = match experts.tables().next() {
+        self.push(Self::mixture_of(x, routes, experts), experts.down.rows / experts.count.max(1))
+    }
+
+    pub(super) fn mixture_of(x: Value, routes: Value, experts: Experts) -> Op {
+        match experts.tables().next() {
             Some(_) => Op::AdjustedMixture { x, routes, experts },
             None => Op::Mixture { x, routes, experts },
-        };
-        self.push(op, experts.down.rows / experts.count.max(1))
+        }
     }
 
     /// See [`Op::Multiply`].
@@ -204,6 +207,10 @@ impl Builder {
         [kept_groups, groups]: [usize; 2],
     ) -> Value {
         self.push(Op::RouteGroups { x, bias, count, normalise, groups, kept_groups }, count.saturating_mul(2))
+    }
+
+    pub(crate) fn reroute(&mut self, routes: Value, table: Weight) -> Value {
+        self.push(Op::Reroute { routes, table }, self.width(routes))
     }
 
     pub(crate) fn gain(&mut self, x: Value, gain: Weight) -> Value {

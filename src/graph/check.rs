@@ -97,6 +97,10 @@ impl Candidate<'_> {
             Op::Mixture { x, routes, experts } | Op::AdjustedMixture { x, routes, experts } => {
                 self.mixture(x, routes, experts)?
             }
+            Op::Reroute { table, .. } => {
+                check_singles(table, 1, table.columns.clamp(1, MAX_EXPERTS))?;
+                require!(width.is_multiple_of(2), "routes cannot have {width} columns");
+            }
             Op::Reduce { x, each, times } => self.fits(x, width * each * times)?,
             Op::Join { a, b, heads } => require!(
                 [a, b].into_iter().all(|part| self.width_of(part).is_multiple_of(2 * heads)),

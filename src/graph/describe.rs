@@ -109,6 +109,7 @@ impl Graph {
             Op::Route { .. } => plain("Route"),
             Op::RouteSigmoid { .. } => plain("RouteSigmoid"),
             Op::RouteGroups { .. } => plain("RouteGroups"),
+            Op::Reroute { .. } => plain("Reroute"),
             Op::Gain { .. } => plain("Gain"),
             Op::Broadcast { .. } => plain("Broadcast"),
             Op::Reduce { .. } => plain("Reduce"),

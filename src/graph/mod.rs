@@ -10,6 +10,7 @@ mod experts;
 mod extract;
 mod op;
 mod recurrence;
+mod rewrite;
 mod slice;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ pub use experts::{Adjustment, Experts};
 pub use op::{Activation, Function, Heads, NgramHash, Norm, Op, Pairing, Weight};
 pub(crate) use op::{MAX_EXPERTS, MAX_TAPS, MAX_TOP_K};
 pub use recurrence::{Recurrence, RecurrentHeads, Rule};
+pub(crate) use rewrite::CachedExperts;
 pub(crate) use slice::{Terms, lcm};
 
 /// The result of a node, which is also that node's index.

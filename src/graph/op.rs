@@ -248,6 +248,12 @@ pub enum Op {
     /// The table stays in its file, so a model leaves this operation to the CPU.
     #[non_exhaustive]
     EmbedNgrams { tokens: Value, table: Weight, hash: Arc<NgramHash> },
+    /// `routes` with the same shares, and each expert's number replaced by its entry in the `F32` vector `table`.
+    ///
+    /// The table changes between steps: it says which experts are in a cache. A backend without this operation
+    /// still gets the cache, at a round trip in each layer.
+    #[non_exhaustive]
+    Reroute { routes: Value, table: Weight },
 }
 
 impl Op {
@@ -273,6 +279,7 @@ impl Op {
             | Self::Broadcast { x, .. }
             | Self::Reduce { x, .. }
             | Self::MatMulHeads { x, .. }
+            | Self::Reroute { routes: x, .. }
             | Self::EmbedNgrams { tokens: x, .. } => vec![x],
             Self::Rope { x: a, angles: b, .. }
             | Self::Gated { gate: a, up: b, .. }
@@ -296,6 +303,7 @@ impl Op {
         match *self {
             Self::Embed { table: weight, .. }
             | Self::EmbedNgrams { table: weight, .. }
+            | Self::Reroute { table: weight, .. }
             | Self::MatMul { weight, .. }
             | Self::MatMulHeads { weight, .. }
             | Self::Bias { bias: weight, .. }

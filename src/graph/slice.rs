@@ -218,6 +218,7 @@ macro_rules! no_sums {
             | Op::Convolve { .. }
             | Op::RouteSigmoid { .. }
             | Op::RouteGroups { .. }
+            | Op::Reroute { .. }
             | Op::Gain { .. }
             | Op::Map { .. }
             | Op::Broadcast { .. }
@@ -242,6 +243,7 @@ macro_rules! indivisible {
             | Op::Route { .. }
             | Op::RouteSigmoid { .. }
             | Op::RouteGroups { .. }
+            | Op::Reroute { .. }
             | Op::Mixture { .. }
             | Op::AdjustedMixture { .. }
             | Op::Reduce { .. }

@@ -9,7 +9,6 @@ use crate::{
     graph::Weight,
     host::os,
     plan::{DevicePlacement, Placement, Rung},
-    source::Bytes,
 };
 
 /// Some drivers walk every imported page at each submission. Pinning may add this much to one.
@@ -35,8 +34,7 @@ impl Pinning {
 
     /// The device's weights in RAM: those to pin, and the others.
     pub fn divide(&mut self, placed: &DevicePlacement, rung: Rung, routes: &Routes<'_>) -> (Vec<Weight>, Vec<Weight>) {
-        let in_memory = routes.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)));
-        let takes_ram = rung != Rung::InPlace || !(in_memory || placed.lives_on_host());
+        let takes_ram = rung != Rung::InPlace || !(routes.is_all_in_memory() || placed.lives_on_host());
         let in_ram = Vec::from_iter(placed.in_ram().copied());
         let (mut allowed, reason) = match self.pin {
             // A device that works on host memory has nothing to stage into.
@@ -60,22 +58,28 @@ impl Pinning {
 
     /// Runs `import`, and drops its result if submissions that use it are much slower.
     pub(super) fn unless_costly(
-        &mut self,
+        &self,
         placed: &DevicePlacement,
         import: impl FnOnce() -> Result<Imported>,
-    ) -> Result<Option<Imported>> {
+    ) -> Result<Trial> {
         if self.pin != PinMode::Auto || placed.lives_on_host() {
-            return import().map(Some);
+            return import().map(Trial::Kept);
         }
         let before = submission_time(placed.backend(), &[])?;
         let imported = import()?;
         let buffers = imported.shards.iter().map(|(_, shard)| shard.buffer.clone()).filter(Buffer::is_pinned);
         let after = submission_time(placed.backend(), &Vec::from_iter(buffers))?;
         if after > 2 * before + TOLERATED_DELAY {
-            let name = &placed.backend().capabilities().name;
-            self.fall_short(format!("pinning slowed each submission to {name} from {before:.0?} to {after:.0?}"));
-            return Ok(None);
+            return Ok(Trial::Costly(format!(
+                "importing its weights slowed each submission from {before:.0?} to {after:.0?}"
+            )));
         }
-        Ok(Some(imported))
+        Ok(Trial::Kept(imported))
     }
+}
+
+pub(super) enum Trial {
+    Kept(Imported),
+    /// With the figures.
+    Costly(String),
 }

@@ -63,6 +63,33 @@ impl<'a> Routes<'a> {
         self.readers.iter().all(|reader| reader.view.is_some())
     }
 
+    /// Whether the caller holds all the bytes.
+    pub(super) fn is_all_in_memory(&self) -> bool {
+        self.readers.iter().all(|reader| matches!(reader.part.bytes, Bytes::Memory(_)))
+    }
+
+    pub fn has_files(&self) -> bool {
+        self.readers.iter().any(|reader| matches!(reader.part.bytes, Bytes::File { .. }))
+    }
+
+    pub fn maps_files(&self) -> bool {
+        self.mappings().next().is_some()
+    }
+
+    /// Whether `region` is part of a file's mapping.
+    pub fn is_mapped(&self, region: &HostRegion) -> bool {
+        let address = region.as_ptr().addr();
+        self.mappings()
+            .any(|mapping| (mapping.as_ptr().addr()..mapping.as_ptr().addr() + mapping.len()).contains(&address))
+    }
+
+    fn mappings(&self) -> impl Iterator<Item = &HostRegion> {
+        self.readers
+            .iter()
+            .filter(|reader| matches!(reader.part.bytes, Bytes::File { .. }))
+            .flat_map(|reader| &reader.view)
+    }
+
     pub(super) fn demote(&mut self, device: usize, rung: Rung, reason: impl ToString) {
         self.rungs[device] = (rung, reason.to_string());
     }

@@ -6,21 +6,23 @@ use std::{
     sync::Arc,
 };
 
-use super::{DeviceBudget, DevicePlacement, OffloadSizes, Sizes, padded_bytes, slot_bytes, support};
+use super::{
+    DeviceBudget, DevicePlacement, MOST_DECODED_TOKENS, OffloadSizes, Sizes, padded_bytes, slot_bytes, support,
+    table_bytes,
+};
 use crate::{
     Error, LoadOptions, Result,
     backend::{BUFFER_ALIGNMENT, Capabilities},
     graph::{Experts, MAX_TOP_K, State, Weight, WeightUse},
     network::Network,
-    units::MIB,
 };
 
-/// Experts stream this many bytes at a time: enough to hide the cost of submitting a copy.
-const WAVE_BYTES: usize = 16 * MIB;
+/// Each of the two streams takes at most this share of a device.
+const STREAM_SHARE: usize = 8;
 
 /// In the order in which they get device memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+pub(super) enum Kind {
     Vector,
     Matrix,
     Experts,
@@ -31,14 +33,23 @@ enum Kind {
 }
 
 /// Weights that go to one place together.
-struct Item {
-    kind: Kind,
-    section: usize,
-    block: usize,
-    weights: Vec<Weight>,
-    bytes: usize,
+pub(super) struct Item {
+    pub kind: Kind,
+    pub section: usize,
+    pub block: usize,
+    pub weights: Vec<Weight>,
+    pub bytes: usize,
     /// With how many of them a token uses.
-    experts: Option<(Experts, usize)>,
+    pub experts: Option<(Experts, usize)>,
+}
+
+/// What a device gives up when a model does not fit.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Concessions {
+    /// All experts stay in RAM, and the memory that some layers of them would take is a cache for all.
+    pub all_experts: bool,
+    /// As many layers as must keep their keys and values in RAM.
+    pub kv_cache: bool,
 }
 
 pub(super) struct MemoryEstimate<'a> {
@@ -48,8 +59,9 @@ pub(super) struct MemoryEstimate<'a> {
     options: &'a LoadOptions,
     /// From the first to get device memory to the last: by kind, and then from the head backwards.
     items: Vec<Item>,
-    /// With their sections.
-    pub states: Vec<(usize, State)>,
+    /// By number, with their sections.
+    pub states: BTreeMap<usize, (usize, State)>,
+    pub concessions: Concessions,
     /// Whether every step is cut into pieces, as in a tensor split.
     sliced: bool,
     scratch_bytes: usize,
@@ -88,9 +100,18 @@ impl<'a> MemoryEstimate<'a> {
             }
         }
         items.sort_by_key(|item| item.kind);
-        let states = states.into_values().collect();
-        let budget = budget.clone();
-        Ok(Self { device, budget, network, options, items, states, sliced, scratch_bytes: 0, cut_scratch_bytes: 0 })
+        Ok(Self {
+            device,
+            budget: budget.clone(),
+            network,
+            options,
+            items,
+            states,
+            concessions: Concessions::default(),
+            sliced,
+            scratch_bytes: 0,
+            cut_scratch_bytes: 0,
+        })
     }
 
     pub fn limits(&self) -> &Capabilities {
@@ -114,22 +135,54 @@ impl<'a> MemoryEstimate<'a> {
         // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
         let widest = bodies[0].nodes().iter().map(|node| node.width).max().unwrap_or(0);
         let extra = batch * (4 * (widest + 4 * network.width()) + 5 * BUFFER_ALIGNMENT);
+        // The routes of every mixture with a cache are kept to the end of a step.
+        let routes =
+            self.items.iter().filter_map(|item| Some((8 * item.experts?.1).next_multiple_of(BUFFER_ALIGNMENT)));
+        let extra = extra + batch.min(MOST_DECODED_TOKENS) * routes.sum::<usize>();
         let extra = if whole == 0 { 0 } else { extra.next_multiple_of(BUFFER_ALIGNMENT) };
         self.scratch_bytes = whole.next_multiple_of(BUFFER_ALIGNMENT) + if self.sliced { extra } else { 0 };
         self.cut_scratch_bytes = if self.sliced { 0 } else { extra };
         whole + extra <= self.limits().max_buffer
     }
 
-    /// What these sections take with every weight on the device that the options allow there.
-    pub fn demand(&self, sections: Range<usize>, sizes: Sizes) -> usize {
-        let weights = self.items_in(&sections).filter(|item| !self.is_sent_to_host(item)).map(|item| item.bytes);
-        self.bare(sections.clone(), sizes, OffloadSizes::default()).device_bytes().saturating_add(weights.sum())
+    /// What these sections would take with all that the device could use, up to weights of the `last` kind.
+    pub fn demand(&self, sections: Range<usize>, sizes: Sizes, last: Kind) -> usize {
+        // Experts in RAM want a cache as large as they are.
+        let is_wanted = |item: &&Item| {
+            item.kind <= last
+                && (!self.is_sent_to_host(item) || item.kind == Kind::Experts && self.options.expert_cache.is_none())
+        };
+        let weights = self.items_in(&sections).filter(is_wanted).map(|item| item.bytes);
+        let bare = self.bare(sections.clone(), sizes, OffloadSizes::default(), self.fewest_host_states());
+        bare.device_bytes().saturating_add(weights.sum())
     }
 
     /// The best placement for these sections, which may overflow the device. It keeps the weights of the
     /// last `kept_layers`, if that is given.
     pub fn settle(&self, sections: Range<usize>, sizes: Sizes, kept_layers: Option<usize>) -> DevicePlacement {
-        let fill = |offload| self.fill(self.bare(sections.clone(), sizes, offload), kept_layers);
+        let mut host_states = self.fewest_host_states();
+        loop {
+            let placed = self.settle_weights(&sections, sizes, kept_layers, host_states);
+            let can_move_more = self.concessions.kv_cache && placed.host_states.len() == host_states;
+            if placed.device_bytes() <= self.budget.bytes || !can_move_more {
+                return placed;
+            }
+            host_states += 1;
+        }
+    }
+
+    fn fewest_host_states(&self) -> usize {
+        if self.options.host_kv_cache { usize::MAX } else { 0 }
+    }
+
+    fn settle_weights(
+        &self,
+        sections: &Range<usize>,
+        sizes: Sizes,
+        kept_layers: Option<usize>,
+        host_states: usize,
+    ) -> DevicePlacement {
+        let fill = |offload| self.fill(self.bare(sections.clone(), sizes, offload, host_states), kept_layers);
         let mut placed = fill(OffloadSizes::default());
         // Making room to stream some weights can push out others, which need more room.
         while !placed.on_host.is_empty() {
@@ -147,14 +200,23 @@ impl<'a> MemoryEstimate<'a> {
         !placed.is_unified() && self.hosted(placed).any(|item| item.kind == Kind::Experts)
     }
 
-    /// Whether it has weights on the host that the options did not put there.
-    pub fn spills(&self, placed: &DevicePlacement) -> bool {
-        let chosen = self.options.gpu_layers.is_some() || placed.lives_on_host();
-        !chosen && self.hosted(placed).any(|item| !self.is_sent_to_host(item))
+    /// The bytes of weights up to the `last` kind that it has on the host, though the options did not put them there.
+    pub fn spilled(&self, placed: &DevicePlacement, last: Kind) -> usize {
+        if self.options.gpu_layers.is_some() || placed.lives_on_host() {
+            return 0;
+        }
+        self.hosted(placed).filter(|item| item.kind <= last && !self.is_sent_to_host(item)).map(|item| item.bytes).sum()
     }
 
     fn is_sent_to_host(&self, item: &Item) -> bool {
-        item.kind == Kind::FileTable || item.kind == Kind::Experts && item.section <= self.options.host_expert_layers
+        let is_conceded = self.concessions.all_experts && !self.limits().unified_memory;
+        let sends_experts = is_conceded || item.section <= self.options.host_expert_layers;
+        item.kind == Kind::FileTable || item.kind == Kind::Experts && sends_experts
+    }
+
+    /// What a step through these sections reads.
+    pub fn used_in(&self, sections: &Range<usize>) -> impl Iterator<Item = &Item> {
+        self.items.iter().filter(move |item| sections.contains(&item.section))
     }
 
     /// A weight that two items have, as a tied embedding does, is in the first alone.
@@ -167,12 +229,18 @@ impl<'a> MemoryEstimate<'a> {
         self.items_in(&placed.sections).filter(|item| placed.hosts(item.weights[0]))
     }
 
-    /// A placement with its state counted, and no weights yet.
-    fn bare(&self, sections: Range<usize>, sizes: Sizes, offload: OffloadSizes) -> DevicePlacement {
+    /// A placement with its state counted, and no weights yet. The first `host_states` that grow with the context
+    /// are in host memory.
+    fn bare(&self, sections: Range<usize>, sizes: Sizes, offload: OffloadSizes, host_states: usize) -> DevicePlacement {
         let layout = sizes.planned();
         let is_staged = layout.is_paged && !self.budget.backend.supports_batches();
+        let states = Vec::from_iter(self.states.iter().filter(|(_, (section, _))| sections.contains(section)));
+        let movable =
+            states.iter().filter(|(_, (_, state))| layout.shape(*state).is_by_page && !self.limits().unified_memory);
+        let (host_states, on_host): (Vec<usize>, Vec<State>) =
+            movable.take(host_states).map(|&(&number, it)| (number, it.1)).unzip();
+        let host_cache_bytes = on_host.into_iter().map(|state| layout.bytes(state)).sum();
         let bytes = |state: State| layout.bytes(state) + if is_staged { layout.staging().bytes(state) } else { 0 };
-        let states = self.states.iter().filter(|(section, _)| sections.contains(section));
         let has_head = sections.end == self.network.sections();
         DevicePlacement {
             device: self.device,
@@ -182,10 +250,13 @@ impl<'a> MemoryEstimate<'a> {
             on_host: Vec::new(),
             in_file: Vec::new(),
             weight_bytes: 0,
-            cache_bytes: states.map(|&(_, state)| bytes(state)).sum(),
+            cache_bytes: states.iter().map(|(_, (_, state))| bytes(*state)).sum::<usize>() - host_cache_bytes,
+            host_states,
+            host_cache_bytes,
             page_list_bytes: layout.workspace_bytes(),
             scratch_bytes: self.scratch_bytes,
             hidden_bytes: if has_head { sizes.batch_bytes(self.network.width()) } else { 0 },
+            spare_hidden_bytes: if self.sliced { sizes.batch_bytes(self.network.width()) } else { 0 },
             sections,
             offload,
             sessions: self.options.sessions,
@@ -215,37 +286,32 @@ impl<'a> MemoryEstimate<'a> {
         placed
     }
 
-    /// Room to stream what `placed` leaves on the host: experts in waves, and matrices a block at
-    /// a time, unless that would take a quarter of the device.
+    /// Room to stream what `placed` leaves on the host, a block at a time. Where that would take too much of the
+    /// device, experts go in waves, and matrices are read in place.
     fn offload_for(&self, placed: &DevicePlacement, sizes: Sizes) -> OffloadSizes {
-        let budget = self.budget.bytes;
+        let most = (self.budget.bytes / STREAM_SHARE).min(self.limits().max_buffer);
         let layers = 1..self.network.sections() - 1;
-        let wave = |experts: Experts| {
-            let fitting = WAVE_BYTES.min(budget / 16) / experts.bytes_each();
-            slot_bytes(&experts, fitting.clamp(1, experts.count.div_ceil(2)))
-        };
         let mixtures = || self.hosted(placed).filter_map(|item| Some(item.experts?.0));
-        let waves = mixtures().map(wave).max();
+        let layer_or_wave = |experts: Experts| match slot_bytes(&experts, experts.count) {
+            whole if whole <= most => whole,
+            _ => slot_bytes(&experts, (most / experts.bytes_each()).clamp(1, experts.count.div_ceil(2))),
+        };
         let in_layers = |item: &&Item| item.kind == Kind::Matrix && layers.contains(&item.section);
         let matrices = Vec::from_iter(self.items_in(&placed.sections).filter(in_layers));
         let blocks = matrices.chunk_by(|a, b| a.block == b.block);
         let block = blocks.map(|block| block.iter().map(|item| item.bytes).sum::<usize>()).max();
-        let block = block.filter(|&bytes| {
-            matrices.iter().any(|item| placed.hosts(item.weights[0]))
-                && bytes <= (budget / 8).min(self.limits().max_buffer)
-        });
-        let stream_bytes = waves.max(block).filter(|_| !placed.lives_on_host()).unwrap_or(0);
+        let block = block.filter(|&bytes| matrices.iter().any(|item| placed.hosts(item.weights[0])) && bytes <= most);
+        let stream_bytes =
+            mixtures().map(layer_or_wave).max().max(block).filter(|_| !placed.lives_on_host()).unwrap_or(0);
+        let can_cache = stream_bytes > 0 && !placed.is_unified();
+        let all_experts = mixtures().map(|it| slot_bytes(&it, it.count)).sum();
         OffloadSizes {
             stream_bytes,
             segment_buffer_bytes: if stream_bytes > 0 { sizes.batch_bytes(self.network.width()) } else { 0 },
             extra_scratch: self.cut_scratch_bytes,
-            cached_experts: 0,
-            expert_cache_bytes: self
-                .options
-                .expert_cache
-                .filter(|_| stream_bytes > 0 && !placed.is_unified())
-                .unwrap_or(0)
-                .min(mixtures().map(|it| slot_bytes(&it, it.count)).sum()),
+            expert_cache_bytes: self.options.expert_cache.filter(|_| can_cache).unwrap_or(0).min(all_experts),
+            table_bytes: if can_cache { mixtures().map(|it| table_bytes(&it)).sum() } else { 0 },
+            ..OffloadSizes::default()
         }
     }
 
@@ -256,22 +322,25 @@ impl<'a> MemoryEstimate<'a> {
             return;
         }
         let (layers, picks): (Vec<_>, Vec<_>) = self.hosted(placed).filter_map(|item| item.experts).unzip();
-        let allowed = self
-            .options
-            .expert_cache
-            .unwrap_or(self.budget.bytes.saturating_sub(placed.device_bytes()) / placed.sessions);
+        let left = self.budget.bytes.saturating_sub(placed.device_bytes().saturating_add(self.budget.headroom));
+        let allowed = self.options.expert_cache.unwrap_or(left / placed.sessions);
         let bytes = |count: usize| layers.iter().map(|it| slot_bytes(it, count.min(it.count))).sum::<usize>();
-        let stacks = |count: usize| layers.iter().flat_map(move |it| it.resized(0, count.min(it.count)).stacks());
-        let fits = |&count: &usize| {
-            // A layer's cache is one allocation, and each of its three matrices is one binding.
-            bytes(count) <= allowed
-                && layers.iter().all(|it| slot_bytes(it, count.min(it.count)) <= self.limits().max_buffer)
-                && stacks(count).all(|it| it.bytes() <= self.limits().max_shard())
+        // A layer's cache is one allocation, and each of its three matrices is one binding.
+        let is_bindable = |experts: Experts| {
+            slot_bytes(&experts, experts.count) <= self.limits().max_buffer
+                && experts.stacks().iter().all(|stack| stack.bytes() <= self.limits().max_shard())
         };
-        let count = (1..=layers.iter().map(|it| it.count).max().unwrap_or(0)).take_while(fits).count();
+        let counts = Vec::from_iter(1..=layers.iter().map(|it| it.count).max().unwrap_or(0));
+        let most =
+            counts.partition_point(|&count| layers.iter().all(|it| is_bindable(it.resized(0, count.min(it.count)))));
+        let count = counts[..most].partition_point(|&count| bytes(count) <= allowed);
+        placed.offload.is_cache_whole = count == most;
         // A cache that holds less than one token's experts costs more copies than it saves.
-        if self.options.expert_cache.is_some() || count >= picks[0].min(layers[0].count) {
-            (placed.offload.cached_experts, placed.offload.expert_cache_bytes) = (count, bytes(count));
+        if count > 0 && (self.options.expert_cache.is_some() || count >= picks[0].min(layers[0].count)) {
+            placed.offload.cached_experts = count;
+            placed.offload.expert_cache_bytes = bytes(count);
+        } else {
+            placed.offload.table_bytes = 0;
         }
     }
 }

@@ -1,18 +1,29 @@
 //! Searches for the devices, context and batch with which a model fits.
 
-use std::ops::Range;
-
-use super::{DevicePlacement, HostBudget, PAGE_ROWS, Placement, Sizes, estimate::MemoryEstimate, split};
+use super::{
+    DevicePlacement, HostBudget, PAGE_ROWS, Placement, Sizes,
+    division::Division,
+    estimate::{Concessions, Kind, MemoryEstimate},
+    time,
+};
 use crate::{
     Error, LoadOptions, Result,
     graph::State,
-    network::{Network, by_shares},
+    network::Network,
     units::{MIB, Size},
 };
 
 const DEFAULT_BATCH: usize = 512;
-/// Weights leave the devices before the default context drops below this.
+/// Streamed weights cross the bus once a step, however large. In the order of preference.
+const STREAMING_BATCHES: [usize; 3] = [2048, 4096, DEFAULT_BATCH];
+/// Another way to place a model must save this share of the estimated time, so that noise decides nothing.
+const CLEAR_SAVING: f64 = 0.03;
+/// With less than this in RAM, no choice among those ways is worth a second of measuring.
+const WORTH_MEASURING: usize = 256 * MIB;
+/// Matrices leave the devices before the default context drops below this.
 const USEFUL_CONTEXT: usize = 4096;
+/// And experts, which cost much less in RAM, before it drops below what an agent needs.
+const AGENT_CONTEXT: usize = 16_384;
 /// The default context is a multiple of this, and the least that it shrinks to.
 const CONTEXT_STEP: usize = 256;
 /// Far beyond any model's, and small enough that a position is exact in an `f32`.
@@ -49,7 +60,7 @@ impl<'a> Planner<'a> {
         // Pages can lie in several bindings, but a ring cannot, and not every backend has pages.
         let mut most = MAX_CONTEXT;
         for estimate in &estimates {
-            for &(_, state) in &estimate.states {
+            for &(_, state) in estimate.states.values() {
                 let (width, rows) = match state {
                     State::Paged { width } | State::Keys { width } => (width, PAGE_ROWS),
                     State::Ring { width, window } => (width, window.saturating_add(batch)),
@@ -72,7 +83,9 @@ impl<'a> Planner<'a> {
         let trained = network.long.as_ref().map_or(network.trained_context, |(short, _)| *short);
         // A cache in several bindings is slower, so it must be asked for too.
         let most_context = bindable_context.min(trained);
-        let context = options.context.unwrap_or(most_context.min(USEFUL_CONTEXT));
+        let has_card = estimates.iter().any(|estimate| !estimate.limits().unified_memory);
+        let useful = if has_card && network.graph.mixtures().next().is_some() { AGENT_CONTEXT } else { USEFUL_CONTEXT };
+        let context = options.context.unwrap_or(most_context.min(useful));
         let sequences = options.parallel;
         let sizes =
             Sizes { context, batch: 1, logit_rows: 1, cache_type: options.cache_type, sequences, bindable_context };
@@ -96,25 +109,68 @@ impl<'a> Planner<'a> {
 
     /// For each estimate, what all of its network takes at a useful context.
     pub fn demands(&self) -> Vec<usize> {
-        self.estimates.iter().map(|estimate| estimate.demand(0..self.network.sections(), self.sizes)).collect()
+        self.estimates
+            .iter()
+            .map(|estimate| estimate.demand(0..self.network.sections(), self.sizes, Kind::Table))
+            .collect()
+    }
+
+    /// The placement that should be fastest. There is a choice only if weights must be streamed.
+    pub fn fit(mut self, devices: &[usize], host: HostBudget, reason: String) -> Result<Placement> {
+        let Sizes { context, batch, .. } = self.sizes;
+        let mut concessions = Concessions::default();
+        let plain = match self.fit_with(devices, host, concessions, [context, batch]) {
+            Err(refusal) if self.options.context.is_some() => {
+                concessions.kv_cache = true;
+                self.fit_with(devices, host, concessions, [context, batch]).or(Err(refusal))?
+            }
+            plain => plain?,
+        };
+        if !plain.streams() {
+            return Ok(Placement { reason, ..plain });
+        }
+
+        let batches = if self.options.batch.is_some() { vec![batch] } else { STREAMING_BATCHES.to_vec() };
+        let may_cache_all = self.options.expert_cache.is_none()
+            && self.options.gpu_layers.is_none()
+            && plain.devices.iter().any(|placed| self.estimate_of(placed).hosts_experts(placed));
+        let mut best: Option<Placement> = None;
+        for all_experts in [false, true].into_iter().filter(|&all_experts| may_cache_all || !all_experts) {
+            for &batch in &batches {
+                let fitted = self.fit_with(devices, host, Concessions { all_experts, ..concessions }, [context, batch]);
+                // Experts that had room on a card must not end up on the disk. Nor is a batch worth any context.
+                let is_sound = |it: &Placement| {
+                    (!all_experts || it.host_bytes() <= host.budget / 8 * 7)
+                        && it.sizes.context >= plain.sizes.context.min(context)
+                };
+                let Some(candidate) = fitted.ok().filter(is_sound) else { continue };
+                let to_beat =
+                    best.as_ref().map_or(f64::INFINITY, |best| (1.0 - CLEAR_SAVING) * best.estimate.seconds_a_turn());
+                if candidate.estimate.seconds_a_turn() < to_beat {
+                    best = Some(candidate);
+                }
+            }
+        }
+        let wants_speeds = !plain.estimate.is_measured && plain.host_bytes() >= WORTH_MEASURING;
+        Ok(Placement { reason, wants_speeds, ..best.unwrap_or(plain) })
     }
 
     /// Grows the context into spare memory, or shrinks it and the batch until the devices hold them.
-    pub fn fit(mut self, devices: &[usize], host: HostBudget, reason: String) -> Result<Placement> {
+    fn fit_with(
+        &mut self,
+        devices: &[usize],
+        host: HostBudget,
+        concessions: Concessions,
+        [context, batch]: [usize; 2],
+    ) -> Result<Placement> {
         let options = self.options;
-        if options.context.is_none() && self.suffices(devices) {
-            let larger = (self.sizes.context..self.most_context).step_by(CONTEXT_STEP).chain([self.most_context]);
-            let larger = Vec::from_iter(larger);
-            // It must not push layers from a card to an integrated GPU.
-            let in_ram = |placements: &[DevicePlacement]| {
-                placements.iter().filter(|it| it.is_unified()).map(|it| it.sections.len()).sum::<usize>()
-            };
-            let before = in_ram(&self.arrange(devices, self.sizes.context));
-            let fitting = larger.partition_point(|&context| {
-                let placements = self.arrange(devices, context);
-                self.leaves_room(&placements, host) && in_ram(&placements) <= before
-            });
-            self.sizes.context = larger[fitting.saturating_sub(1)];
+        self.estimates.iter_mut().for_each(|estimate| estimate.concessions = concessions);
+        self.sizes.context = context;
+        if batch.min(context) != self.sizes.batch {
+            self.set_batch(batch.min(context));
+        }
+        if options.context.is_none() {
+            self.choose_context(devices, host);
         }
         let mut placements = self.arrange(devices, self.sizes.context);
         while let Some(placed) = placements.iter().find(|placed| placed.device_bytes() > placed.budget.bytes) {
@@ -129,23 +185,43 @@ impl<'a> Planner<'a> {
             }
             placements = self.arrange(devices, self.sizes.context);
         }
+        let timed = placements.iter().map(|placed| (self.estimate_of(placed), placed));
         let placement = Placement {
             sizes: self.sizes,
+            estimate: time::estimate(&Vec::from_iter(timed), self.sizes, self.is_tensor_split, options.host_compute),
             devices: placements,
             is_tensor_split: self.is_tensor_split,
             wants_speeds: false,
-            reason,
+            reason: String::new(),
+            warnings: Vec::new(),
         };
-        let in_ram = if host.waived { placement.repacked_host_bytes() } else { placement.host_bytes() };
-        if in_ram > host.budget {
-            return Err(Error::does_not_fit(format!(
-                "{} of weights would stay in host memory, where the budget is {}; raise the host budget, add \
-                 another device, lower the context size or use a smaller quantisation",
-                Size(in_ram),
-                Size(host.budget)
-            )));
+        check_host(&placement, host)?;
+        Ok(Placement { warnings: warnings(&placement, host, options), ..placement })
+    }
+
+    fn choose_context(&mut self, devices: &[usize], host: HostBudget) {
+        if !self.suffices(devices) {
+            let spills_matrices = |it: &Self| {
+                let placements = it.arrange(devices, it.sizes.context);
+                placements.iter().any(|placed| it.estimate_of(placed).spilled(placed, Kind::Matrix) > 0)
+            };
+            while self.sizes.context > USEFUL_CONTEXT && spills_matrices(self) {
+                self.sizes.context = (self.sizes.context / 2).max(USEFUL_CONTEXT);
+            }
+            return;
         }
-        Ok(placement)
+        let larger = (self.sizes.context..self.most_context).step_by(CONTEXT_STEP).chain([self.most_context]);
+        let larger = Vec::from_iter(larger);
+        // It must not push layers from a card to an integrated GPU.
+        let in_ram = |placements: &[DevicePlacement]| {
+            placements.iter().filter(|it| it.is_unified()).map(|it| it.sections.len()).sum::<usize>()
+        };
+        let before = in_ram(&self.arrange(devices, self.sizes.context));
+        let fitting = larger.partition_point(|&context| {
+            let placements = self.arrange(devices, context);
+            self.leaves_room(&placements, host) && in_ram(&placements) <= before
+        });
+        self.sizes.context = larger[fitting.saturating_sub(1)];
     }
 
     /// Takes the largest batch up to `wanted` whose values every device can bind.
@@ -163,73 +239,85 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether more memory would be of no use to it. A cache of experts that has no given size could
-    /// always grow.
+    fn estimate_of(&self, placed: &DevicePlacement) -> &MemoryEstimate<'a> {
+        // They are in the order of their devices.
+        &self.estimates[self.estimates.partition_point(|estimate| estimate.device < placed.device)]
+    }
+
+    /// Whether more memory would be of no use to it.
     fn is_content(&self, placed: &DevicePlacement) -> bool {
-        let estimate = self.estimates.iter().find(|estimate| estimate.device == placed.device);
-        placed.device_bytes() <= placed.budget.bytes
-            && estimate.is_some_and(|it| {
-                !it.spills(placed) && (self.options.expert_cache.is_some() || !it.hosts_experts(placed))
-            })
+        let estimate = self.estimate_of(placed);
+        let could_cache_more =
+            estimate.hosts_experts(placed) && self.options.expert_cache.is_none() && !placed.offload.is_cache_whole;
+        placed.device_bytes() <= placed.budget.bytes && estimate.spilled(placed, Kind::Table) == 0 && !could_cache_more
     }
 
     /// A default cache in RAM takes at most a quarter of what the weights leave, and one in an integrated
-    /// GPU's heap half: that memory is taken from other programs too.
+    /// GPU's heap half: that memory is taken from other programs too. A card keeps its headroom.
     fn leaves_room(&self, placements: &[DevicePlacement], host: HostBudget) -> bool {
-        let in_ram: usize =
-            placements.iter().filter(|placed| placed.lives_on_host()).map(|placed| placed.cache_bytes).sum();
+        let in_ram = placements
+            .iter()
+            .map(|placed| if placed.lives_on_host() { placed.cache_bytes } else { placed.host_cache_bytes });
         let weights: usize = placements.iter().flat_map(|placed| placed.in_ram()).map(|weight| weight.bytes()).sum();
-        let is_modest = |placed: &DevicePlacement| {
-            !placed.backend().capabilities().own_heap
-                || placed.cache_bytes <= placed.budget.bytes.saturating_sub(placed.weight_bytes) / 2
+        let is_modest = |placed: &DevicePlacement| match placed.backend().capabilities().own_heap {
+            true => placed.cache_bytes <= placed.budget.bytes.saturating_sub(placed.weight_bytes) / 2,
+            false => placed.device_bytes().saturating_add(placed.budget.headroom) <= placed.budget.bytes,
         };
         placements.iter().all(|placed| self.is_content(placed) && is_modest(placed))
-            && in_ram <= host.budget.saturating_sub(weights) / 4
+            && in_ram.sum::<usize>() <= host.budget.saturating_sub(weights) / 4
     }
 
     /// The best placements for these estimates, which may overflow their devices.
     fn arrange(&self, devices: &[usize], context: usize) -> Vec<DevicePlacement> {
         let sizes = Sizes { context, ..self.sizes };
-        let head = self.network.sections() - 1;
-        let kept = self.options.gpu_layers.map(|kept| kept.min(self.network.layers()));
+        let kept_layers = self.options.gpu_layers.map(|kept| kept.min(self.network.layers()));
         if self.is_tensor_split {
-            return self.estimates.iter().map(|estimate| estimate.settle(0..head + 1, sizes, kept)).collect();
+            return self.estimates.iter().map(|it| it.settle(0..self.network.sections(), sizes, kept_layers)).collect();
         }
-        let runs = self.divide(devices, sizes);
-        // Each device keeps its share of the layers that the options allow, so that all VRAM is used.
-        let counts = Vec::from_iter(runs.iter().map(|run| run.end.min(head).saturating_sub(run.start.max(1)) as f64));
-        let kept = kept.map(|kept| by_shares(kept, &counts));
-        let placements = runs.into_iter().enumerate().filter(|(_, run)| !run.is_empty());
-        placements
-            .map(|(i, run)| self.estimates[devices[i]].settle(run, sizes, kept.as_ref().map(|it| it[i].len())))
-            .collect()
+        let estimates = devices.iter().map(|&device| &self.estimates[device]).collect();
+        let speeds = self.speeds.as_ref().map(|speeds| devices.iter().map(|&device| speeds[device]).collect());
+        Division { estimates, speeds, cuts: &self.cuts, sizes, kept_layers }.place(self.options.tensor_split.as_deref())
     }
+}
 
-    /// Each device's sections. The embedding goes with the first layer, and the head with the last.
-    fn divide(&self, devices: &[usize], sizes: Sizes) -> Vec<Range<usize>> {
-        let layers = self.network.layers();
-        let sections = |run: Range<usize>| match run {
-            _ if run.is_empty() => 0..0,
-            Range { start, end } => start + usize::from(start > 0)..end + 1 + usize::from(end == layers),
-        };
-        let runs = match &self.options.tensor_split {
-            Some(shares) => by_shares(layers, &Vec::from_iter(shares.iter().map(|&share| f64::from(share)))),
-            None if devices.len() == 1 => vec![0..layers; 1],
-            None => {
-                let bins = devices.iter().map(|&device| {
-                    let estimate = &self.estimates[device];
-                    let capacity = self.estimates[device].budget.bytes as f64;
-                    let speed = self.speeds.as_ref().map_or(capacity, |speeds| speeds[device]);
-                    split::Bin { capacity, speed, elastic: estimate.limits().unified_memory }
-                });
-                let bytes = |bin: usize, run| self.estimates[devices[bin]].demand(sections(run), sizes);
-                split::by_capacity(layers, &Vec::from_iter(bins), bytes)
-            }
-        };
-        // Layers that share a cache stay together.
-        let cut_near = |layer: usize| self.cuts.iter().copied().min_by_key(|cut| cut.abs_diff(layer)).unwrap_or(layer);
-        runs.into_iter().map(|run| sections(cut_near(run.start)..cut_near(run.end))).collect()
+fn check_host(placement: &Placement, host: HostBudget) -> Result<()> {
+    let weights = if host.waived { placement.repacked_host_bytes() } else { placement.host_bytes() };
+    let in_ram = weights.saturating_add(placement.host_cache_bytes());
+    if in_ram <= host.budget {
+        return Ok(());
     }
+    let what = if in_ram > weights { "weights and KV cache" } else { "weights" };
+    Err(Error::does_not_fit(format!(
+        "{} of {what} would stay in host memory, where the budget is {}; raise the host budget, add another device, \
+         lower the context size or use a smaller quantisation",
+        Size(in_ram),
+        Size(host.budget)
+    )))
+}
+
+fn warnings(placement: &Placement, host: HostBudget, options: &LoadOptions) -> Vec<String> {
+    let Sizes { batch, context, .. } = placement.sizes;
+    let mut warnings = Vec::new();
+    let in_ram = placement.host_bytes().saturating_add(placement.host_cache_bytes());
+    if in_ram > host.budget {
+        warnings.push(format!(
+            "{} are to stay in RAM, of which {} is free, so weights will be read from the disk again and again; use a \
+             smaller quantisation, or add another device",
+            Size(in_ram),
+            Size(host.budget)
+        ));
+    }
+    if let Some(asked) = options.batch.filter(|&asked| asked.min(context) > batch) {
+        warnings.push(format!("the batch size is {batch}, not {asked}: a device cannot allocate or bind more at once"));
+    }
+    if !options.host_kv_cache && placement.host_cache_bytes() > 0 {
+        warnings.push(format!(
+            "{} of the KV cache do not fit in VRAM, and are read across the bus; lower the context size, or choose a \
+             smaller cache type",
+            Size(placement.host_cache_bytes())
+        ));
+    }
+    warnings
 }
 
 fn device_overflow(placed: &DevicePlacement, sizes: Sizes, options: &LoadOptions) -> Error {

@@ -1,6 +1,7 @@
 //! Decides what goes where. It is a pure function of the network, of facts about the devices, and of the options:
 //! it asks a backend only what that supports and how much scratch it needs, and measures and allocates nothing.
 
+mod division;
 mod estimate;
 mod fit;
 mod pack;
@@ -9,6 +10,7 @@ mod sizes;
 mod split;
 mod strategy;
 mod support;
+mod time;
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
@@ -16,6 +18,7 @@ pub(crate) use pack::{Packing, padded_bytes};
 pub use report::{DevicePlan, Plan, Rung};
 pub(crate) use sizes::{PAGE_ROWS, Sizes, StateLayout, StateShape};
 pub(crate) use strategy::place;
+pub use time::SpeedEstimate;
 
 use crate::{
     HostCompute,
@@ -26,14 +29,29 @@ use crate::{
 
 /// Values that can wait in a device's memory between the parts of a step that reads host weights.
 pub(crate) const SEGMENT_BUFFERS: usize = 4;
+/// A step with more tokens than this streams experts, however many there are to spread them over.
+pub(crate) const MOST_DECODED_TOKENS: usize = 256;
 
 /// A device, and how much of its memory the model may use.
 #[derive(Clone)]
 pub(crate) struct DeviceBudget {
     pub backend: Arc<dyn Backend>,
     pub bytes: usize,
-    /// Bytes a second that it reads of its own memory, if that has been measured.
-    pub speed: Option<f64>,
+    /// How much of that a default context and a default cache of experts leave to other programs.
+    pub headroom: usize,
+    /// If they have been measured.
+    pub speeds: Option<Speeds>,
+}
+
+/// In bytes a second.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Speeds {
+    /// At which a device reads its own memory.
+    pub vram: f64,
+    /// At which it copies from the host's.
+    pub bus: f64,
+    /// At which the CPU reads that.
+    pub ram: f64,
 }
 
 /// All that a plan goes by, beside the network and the options.
@@ -57,10 +75,13 @@ pub(crate) struct Placement {
     /// The devices that have work, in the order that a step visits them.
     pub devices: Vec<DevicePlacement>,
     pub is_tensor_split: bool,
-    /// Whether the devices' speeds would have decided their shares, had they been known.
+    /// Whether the devices' speeds would have decided anything, had they been known.
     pub wants_speeds: bool,
     /// Why it is split this way.
     pub reason: String,
+    pub estimate: SpeedEstimate,
+    /// What the user would not expect.
+    pub warnings: Vec<String>,
 }
 
 /// One device's part of the model.
@@ -77,9 +98,14 @@ pub(crate) struct DevicePlacement {
     pub in_file: Vec<Weight>,
     pub weight_bytes: usize,
     pub cache_bytes: usize,
+    /// The numbers of the states that are in host memory instead, and their bytes.
+    pub host_states: Vec<usize>,
+    pub host_cache_bytes: usize,
     pub scratch_bytes: usize,
     /// Rows that the last layer leaves for the output head.
     pub hidden_bytes: usize,
+    /// As many again, in a tensor split.
+    pub spare_hidden_bytes: usize,
     /// For the kernels to find pages in.
     pub page_list_bytes: usize,
     pub offload: OffloadSizes,
@@ -99,6 +125,10 @@ pub(crate) struct OffloadSizes {
     /// Experts that are cached for each layer, and the bytes of them all.
     pub cached_experts: usize,
     pub expert_cache_bytes: usize,
+    /// Whether more memory would not make those caches larger.
+    pub is_cache_whole: bool,
+    /// The tables by which the device finds the cached experts.
+    pub table_bytes: usize,
 }
 
 impl OffloadSizes {
@@ -107,19 +137,25 @@ impl OffloadSizes {
             stream_bytes: self.stream_bytes.max(other.stream_bytes),
             segment_buffer_bytes: self.segment_buffer_bytes.max(other.segment_buffer_bytes),
             extra_scratch: self.extra_scratch.max(other.extra_scratch),
-            cached_experts: self.cached_experts.max(other.cached_experts),
             expert_cache_bytes: self.expert_cache_bytes.max(other.expert_cache_bytes),
+            table_bytes: self.table_bytes.max(other.table_bytes),
+            ..self
         }
     }
 
     fn workspace_bytes(&self) -> usize {
-        2 * self.stream_bytes + SEGMENT_BUFFERS * self.segment_buffer_bytes + self.extra_scratch
+        2 * self.stream_bytes + SEGMENT_BUFFERS * self.segment_buffer_bytes + self.extra_scratch + self.table_bytes
     }
 }
 
 /// What `count` of these experts take, with each stack aligned.
 pub(crate) fn slot_bytes(experts: &Experts, count: usize) -> usize {
     experts.resized(0, count).stacks().iter().map(|stack| stack.bytes().next_multiple_of(BUFFER_ALIGNMENT)).sum()
+}
+
+/// What the table of a cache of these experts takes.
+pub(crate) fn table_bytes(experts: &Experts) -> usize {
+    (4 * experts.total).next_multiple_of(BUFFER_ALIGNMENT)
 }
 
 impl DevicePlacement {
@@ -170,7 +206,8 @@ impl DevicePlacement {
 
     /// Activations and workspaces.
     fn workspace_bytes(&self) -> usize {
-        self.scratch_bytes + self.hidden_bytes + self.page_list_bytes + self.offload.workspace_bytes()
+        let streams = self.hidden_bytes + self.spare_hidden_bytes;
+        self.scratch_bytes + streams + self.page_list_bytes + self.offload.workspace_bytes()
     }
 
     pub fn device_bytes(&self) -> usize {
@@ -189,7 +226,17 @@ impl Placement {
         weights.into_iter().map(Weight::bytes).sum()
     }
 
-    /// Those of them that cannot stay in the source, which has them in another form.
+    /// Keys and values in host memory, for all sessions.
+    fn host_cache_bytes(&self) -> usize {
+        self.devices.iter().map(|placed| placed.host_cache_bytes.saturating_mul(placed.sessions)).sum()
+    }
+
+    /// Whether a card has weights streamed to it for each step of a prompt.
+    fn streams(&self) -> bool {
+        self.devices.iter().any(|placed| placed.offload.stream_bytes > 0 && !placed.is_unified())
+    }
+
+    /// Those of the weights that cannot stay in the source, which has them in another form.
     fn repacked_host_bytes(&self) -> usize {
         let of = |placed: &DevicePlacement| -> usize {
             let repacked = placed.on_host.iter().filter(|&&it| !placed.network.origin(it).is_in_source(it));

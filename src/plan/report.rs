@@ -4,8 +4,12 @@ use std::{fmt, ops::Range};
 
 use serde::Serialize;
 
-use super::Placement;
-use crate::{HostCompute, LoadMode, SplitMode, graph::Weight, network::Network};
+use super::{DevicePlacement, Placement, SpeedEstimate};
+use crate::{
+    HostCompute, LoadMode, SplitMode,
+    graph::{Weight, WeightUse},
+    network::Network,
+};
 
 /// Where a model goes, and what it takes there. Caches and scratch are those of one session.
 #[derive(Clone, Debug, Serialize)]
@@ -17,8 +21,10 @@ pub struct Plan {
     pub trained_context: usize,
     /// Tokens of a prompt in one step.
     pub batch: usize,
-    /// How the weights are read. Never `Auto`.
+    /// How the weights are read: `Mmap` whenever some that are in RAM stay in the file's mapping. Never `Auto`.
     pub mode: LoadMode,
+    /// Weights that are used from the file's mapping for as long as the model lives.
+    pub mapped_bytes: usize,
     /// Weights that stay in host memory, each counted once.
     pub host_bytes: usize,
     /// How the model is divided among the devices. Never `Auto`.
@@ -29,6 +35,10 @@ pub struct Plan {
     pub exchanges: usize,
     /// The devices that have work, in the order that a step visits them.
     pub devices: Vec<DevicePlan>,
+    /// How fast it should run.
+    pub estimate: SpeedEstimate,
+    /// What is worse than the options would lead one to expect, each with a remedy.
+    pub warnings: Vec<String>,
 }
 
 /// One device's part of a [`Plan`].
@@ -55,7 +65,17 @@ pub struct DevicePlan {
     pub budget_bytes: usize,
     /// Weights that it reads in host memory.
     pub host_weight_bytes: usize,
-    /// How much of that it reaches without a copy by the processor. Known once the model is loaded.
+    /// The layers whose experts are among those.
+    pub host_expert_layers: Vec<usize>,
+    /// How many experts of each of them it caches.
+    pub cached_experts: usize,
+    /// The layers that have other matrices among those.
+    pub host_matrix_layers: Vec<usize>,
+    /// The layers whose KV cache is in host memory.
+    pub host_cache_layers: Vec<usize>,
+    /// What those caches take there.
+    pub host_cache_bytes: usize,
+    /// How much of its weights in host memory it reaches without a copy by the processor. Known once the model is loaded.
     #[serde(skip)]
     pub pinned_bytes: Option<usize>,
     /// What computes with those weights in decoding. Not `Auto` once the model is loaded.
@@ -95,12 +115,13 @@ impl Plan {
     pub(crate) fn new(
         network: &Network,
         placement: &Placement,
-        mode: LoadMode,
+        (mode, mapped_bytes): (LoadMode, usize),
         rungs: Vec<(Rung, String)>,
         computes: &[HostCompute],
     ) -> Self {
         let devices =
             placement.devices.iter().zip(rungs).zip(computes).map(|((placed, (rung, reason)), &host_compute)| {
+                let [host_expert_layers, host_matrix_layers, host_cache_layers] = layers_on_host(placed);
                 DevicePlan {
                     device: placed.device,
                     name: placed.backend().capabilities().name.clone(),
@@ -112,6 +133,11 @@ impl Plan {
                     total_bytes: placed.device_bytes(),
                     budget_bytes: placed.budget.bytes,
                     host_weight_bytes: placed.in_ram().map(Weight::bytes).sum(),
+                    host_expert_layers,
+                    cached_experts: placed.offload.cached_experts,
+                    host_matrix_layers,
+                    host_cache_layers,
+                    host_cache_bytes: placed.host_cache_bytes,
                     pinned_bytes: None,
                     host_compute,
                     unified_memory: placed.is_unified(),
@@ -124,6 +150,7 @@ impl Plan {
             trained_context: network.trained_context,
             batch: placement.sizes.batch,
             mode,
+            mapped_bytes,
             host_bytes: placement.host_bytes(),
             split_mode: if placement.is_tensor_split { SplitMode::Tensor } else { SplitMode::Layer },
             split_reason: placement.reason.clone(),
@@ -132,6 +159,24 @@ impl Plan {
                 false => placement.devices.len() - 1,
             },
             devices: devices.collect(),
+            estimate: placement.estimate,
+            warnings: placement.warnings.clone(),
         }
     }
+}
+
+/// The layers that have experts there, other matrices, and keys and values.
+fn layers_on_host(placed: &DevicePlacement) -> [Vec<usize>; 3] {
+    let mut layers = [const { Vec::new() }; 3];
+    for section in placed.sections.start.max(1)..placed.sections.end.min(placed.network.head()) {
+        let piece = placed.network.piece(section..section + 1);
+        let is_hosted_matrix = |it: WeightUse| matches!(it, WeightUse::Matrix(weight) if placed.hosts(weight));
+        let found = [
+            piece.mixtures().any(|experts| placed.hosts(experts.gate)),
+            piece.descriptions().any(|it| is_hosted_matrix(it.weights)),
+            piece.states().any(|(number, _)| placed.host_states.contains(&number)),
+        ];
+        layers.iter_mut().zip(found).filter(|(_, found)| *found).for_each(|(layers, _)| layers.push(section - 1));
+    }
+    layers
 }

@@ -107,7 +107,7 @@ fn split_tensors(
 
 /// Each device's speed as a share of the best, if all are known.
 fn speeds(devices: &[DeviceBudget]) -> Option<Vec<f64>> {
-    let speeds = devices.iter().map(|budget| budget.speed.filter(|&it| it > 0.0 && it.is_finite()));
+    let speeds = devices.iter().map(|budget| Some(budget.speeds?.vram));
     let speeds: Vec<f64> = speeds.collect::<Option<_>>()?;
     let best = speeds.iter().copied().fold(0.0, f64::max);
     Some(speeds.into_iter().map(|speed| if speed >= EQUAL_SPEED * best { 1.0 } else { speed / best }).collect())

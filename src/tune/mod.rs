@@ -1,29 +1,13 @@
 //! Times what a plan cannot know, and keeps the results with the devices.
 
 mod host_compute;
+pub(crate) mod speeds;
 
 use std::sync::Arc;
 
-pub(crate) use host_compute::faster_for_host_weights;
+pub(crate) use host_compute::{HostChoice, HostSpeeds, faster_for_host_weights};
 
 use crate::{Result, backend::Backend, network::Network};
-
-const SPEED_KEY: &str = "bytes read a second";
-
-/// What an earlier run measured of [`Backend::measure_speed`].
-pub(crate) fn known_speed(device: &dyn Backend) -> Option<f64> {
-    device.recall(SPEED_KEY)
-}
-
-/// The same, measured now if it is not known.
-pub(crate) fn speed(device: &dyn Backend) -> Option<f64> {
-    // Without a cache it is only measured again.
-    known_speed(device).or_else(|| device.measure_speed().inspect(|&speed| drop(device.remember(SPEED_KEY, speed))))
-}
-
-pub(crate) fn measure_speed_anew(device: &dyn Backend) -> Result<()> {
-    device.measure_speed().map_or(Ok(()), |speed| device.remember(SPEED_KEY, speed))
-}
 
 /// How many times faster a tensor split decoded a model on some devices. The first of them keeps it.
 pub(crate) struct SplitGain<'a> {

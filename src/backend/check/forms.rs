@@ -181,6 +181,12 @@ pub(super) fn named() -> Result<Vec<Case>> {
             g.route_groups(logits, bias, 6, is_sigmoid, [3, 8])
         })?);
     }
+    cases.push(Case::new("reroute", 23, |g| {
+        let logits = g.input(37);
+        let routes = g.route(logits, 3, true);
+        let table = g.weight(DType::F32, 1, 37);
+        g.reroute(routes, table)
+    })?);
     Ok(cases)
 }
 

@@ -1,5 +1,7 @@
 //! A program for batches of sequences, and the form in which its kernels get a batch.
 
+use std::any::Any;
+
 use super::program::Recording;
 use crate::{
     HostRegion, Result,
@@ -22,13 +24,23 @@ impl Pending for VulkanBatchProgram {
     }
 }
 
-impl BatchProgram for VulkanBatchProgram {
-    fn submit(&mut self, batch: &Batch) -> Result<()> {
+impl VulkanBatchProgram {
+    fn set_batch(&mut self, batch: &Batch) -> Result<&mut Recording> {
         self.limits.check(batch)?;
         self.recording.wait()?;
         let words = encode(batch, self.limits.page_rows);
         self.header.slice(0, 4 * words.len())?.write()?.copy_from_slice(bytemuck::cast_slice(&words));
-        self.recording.submit()
+        Ok(&mut self.recording)
+    }
+}
+
+impl BatchProgram for VulkanBatchProgram {
+    fn submit(&mut self, batch: &Batch) -> Result<()> {
+        self.set_batch(batch)?.submit()
+    }
+
+    fn for_timeline(&mut self, batch: &Batch) -> Result<Option<&mut dyn Any>> {
+        Ok(Some(self.set_batch(batch)?))
     }
 }
 

@@ -23,6 +23,17 @@ const MATRIX_TILES: [MatrixTile; 3] = [matrix_tile([4, 4], 2), matrix_tile([4, 2
 /// For kernels that hold their sums twice. Sixteen matrices a subgroup would not stay in registers.
 const LEAN_MATRIX_TILES: [MatrixTile; 3] = [matrix_tile([4, 2], 4), matrix_tile([4, 2], 2), matrix_tile([2, 1], 2)];
 
+/// The first two mat-vec variants, for an input in bytes.
+fn in_bytes(variants: &[Variant]) -> impl Iterator<Item = Variant> {
+    let alike = variants.iter().filter_map(|&variant| match variant {
+        Variant::Vector { workgroup, lanes, pairs, tokens, .. } => {
+            Some(Variant::IntegerVector { workgroup, lanes, pairs, tokens })
+        }
+        _ => None,
+    });
+    alike.take(2)
+}
+
 impl Hardware {
     /// Every variant that can solve `problem` here. The first is the default.
     pub fn candidates(&self, problem: Problem) -> Vec<Variant> {
@@ -30,7 +41,14 @@ impl Hardware {
             Problem::Product { dtype, rows, columns, tokens } if tokens <= MAX_VECTOR_TOKENS => {
                 (self.team_products(dtype, rows, columns, tokens), self.lane_products(tokens))
             }
-            Problem::Product { dtype, tokens, .. } => (self.tiled_products(dtype, tokens), self.lane_products(tokens)),
+            Problem::Product { dtype, rows, columns, tokens } => {
+                let mut for_gpus = self.tiled_products(dtype, tokens);
+                // Two tiles of the mat-vec kernel run side by side, and may beat one that is staged.
+                if tokens <= 2 * MAX_VECTOR_TOKENS {
+                    for_gpus.extend(in_bytes(&self.team_products(dtype, rows, columns, MAX_VECTOR_TOKENS)).take(1));
+                }
+                (for_gpus, self.lane_products(tokens))
+            }
             Problem::Attention { heads, tokens, .. } => {
                 (self.team_attention(heads, tokens), self.lane_attention(heads, tokens))
             }
@@ -75,7 +93,10 @@ impl Hardware {
             vector(128, half, pairs),
             vector(64, quarter, 1),
         ];
-        [vector(64, lanes, pairs)].into_iter().chain(others).collect()
+        let floats = Vec::from_iter([vector(64, lanes, pairs)].into_iter().chain(others));
+        let bytes = Vec::from_iter(in_bytes(&floats).filter(|_| tokens > 1));
+        // Converting the input takes a dispatch, which two tokens do not repay.
+        if self.fast_integer_dot && tokens > 2 { [bytes, floats].concat() } else { [floats, bytes].concat() }
     }
 
     /// One lane a row, so that all lanes read the same inputs.
@@ -181,6 +202,11 @@ impl Hardware {
         let subgroup = self.subgroup.unwrap_or(1);
         let (workgroup, shared_bytes) = match (variant, problem, self.matrices) {
             (Variant::Vector { workgroup, .. } | Variant::Attend { workgroup, .. }, ..) => (workgroup, 512),
+            (Variant::IntegerVector { workgroup, .. }, Problem::Product { dtype, .. }, _)
+                if self.integer_dot && !dtype.is_float() =>
+            {
+                (workgroup, 512)
+            }
             (Variant::Tiled(tile), ..) if self.tiles => {
                 (tile.workgroup(), 128 * (2 * tile.tile_pairs + tile.tile_tokens + 1))
             }

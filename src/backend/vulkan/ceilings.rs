@@ -25,17 +25,22 @@ const MATRIX_PRODUCTS: u32 = 8;
 impl VulkanBackend {
     /// Measures the device, for about a second.
     pub(crate) fn ceilings(&self) -> Result<Ceilings> {
+        let multiplying = self.ceiling_kernel("ceiling").with(Constant::Operation, true);
+        Ok(Ceilings {
+            read_bytes_per_second: self.read_speed()?,
+            flops: self.operations_per_second(multiplying, MULTIPLY_ADDS, &self.filled(MIB)?)?,
+        })
+    }
+
+    /// Bytes a second.
+    pub(super) fn read_speed(&self) -> Result<f64> {
         // As large as can be, so that little of it stays in the device's cache.
         let bytes = self.capabilities.max_binding.min(512 * MIB).min(self.free_memory() / 2).max(MIB) / MIB * MIB;
-        let data = self.filled(bytes)?;
-        let kernel = |multiply: bool| self.ceiling_kernel("ceiling").with(Constant::Operation, multiply);
+        let kernel = self.ceiling_kernel("ceiling").with(Constant::Operation, false);
         let groups = bytes / (16 * LOADS * 4 * self.ceiling_workgroup() as usize);
         let reading =
-            Dispatch::new(kernel(false), groups, parameters![4u32], vec![data.clone()], vec![self.allocate(16)?]);
-        Ok(Ceilings {
-            read_bytes_per_second: bytes as f64 / self.best_time(&reading)?,
-            flops: self.operations_per_second(kernel(true), MULTIPLY_ADDS, &data)?,
-        })
+            Dispatch::new(kernel, groups, parameters![4u32], vec![self.filled(bytes)?], vec![self.allocate(16)?]);
+        Ok(bytes as f64 / self.best_time(&reading)?)
     }
 
     /// Operations a second in each faster kind of arithmetic that the device has, by name.

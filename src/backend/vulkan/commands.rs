@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     sync::{
         Arc,
@@ -10,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ash::vk;
+use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 
 use super::{
     device::{Device, Queue},
@@ -23,8 +24,35 @@ use crate::{
     threads,
 };
 
+const WORK: Stage = Stage::from_raw(Stage::COMPUTE_SHADER.as_raw() | Stage::TRANSFER.as_raw());
+const WRITES: Access = Access::from_raw(Access::SHADER_WRITE.as_raw() | Access::TRANSFER_WRITE.as_raw());
+
 /// The threads that wait for a device, in the whole process.
 static WAITING: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts this thread among those that wait for a device.
+pub(super) struct Waiter(());
+
+impl Waiter {
+    pub fn new() -> Self {
+        WAITING.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+
+    /// Spins until `end`, while the work `is_running` and there are cores to spare. A thread that sleeps through
+    /// the work's end wakes tens of microseconds late.
+    pub fn poll(&self, end: Instant, is_running: impl Fn() -> bool) {
+        while Instant::now() < end && threads::may_spin(WAITING.load(Ordering::Relaxed)) && is_running() {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        WAITING.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 /// Command buffers for one queue. Dropping them waits for their work, so an owner declares them
 /// before whatever that work uses.
@@ -82,6 +110,11 @@ impl Commands {
         Ok(())
     }
 
+    /// Whoever submits these themselves must wait for them before the next use.
+    pub fn recorded(&self) -> &[vk::CommandBuffer] {
+        &self.buffers[..self.recorded]
+    }
+
     /// Forgets what was recorded.
     pub fn clear(&mut self) -> Result<()> {
         self.wait()?;
@@ -129,27 +162,19 @@ impl Commands {
         }
     }
 
-    /// Like `wait`, but it polls during `span` if there are cores to spare. A thread that sleeps
-    /// through the end wakes tens of microseconds late.
+    /// Like `wait`, but it polls during `span`.
     ///
     /// If there was work, returns whether it was still running, and so has ended just now.
     pub fn wait_polling(&mut self, span: Range<Instant>) -> Result<Option<bool>> {
         if !self.in_flight {
             return Ok(None);
         }
-        WAITING.fetch_add(1, Ordering::Relaxed);
+        let waiter = Waiter::new();
         let running = self.fence.outlasts(Duration::ZERO);
         if running && self.fence.outlasts(span.start.saturating_duration_since(Instant::now())) {
-            while Instant::now() < span.end
-                && threads::may_spin(WAITING.load(Ordering::Relaxed))
-                && self.fence.outlasts(Duration::ZERO)
-            {
-                std::thread::yield_now();
-            }
+            waiter.poll(span.end, || self.fence.outlasts(Duration::ZERO));
         }
-        let waited = self.wait();
-        WAITING.fetch_sub(1, Ordering::Relaxed);
-        waited.map(|()| Some(running))
+        self.wait().map(|()| Some(running))
     }
 
     pub fn wait(&mut self) -> Result<()> {
@@ -172,39 +197,47 @@ impl Drop for Commands {
 }
 
 impl Recorder<'_> {
-    pub fn copy(&self, transfer: &Transfer) -> Result<()> {
-        transfer.check()?;
-        let Transfer { from, to } = transfer;
-        let range = vk::BufferCopy {
-            src_offset: from.offset() as u64,
-            dst_offset: to.offset() as u64,
-            size: from.len() as u64,
-        };
-        let (from, to) = (self.device.resolve(from)?.raw, self.device.resolve(to)?.raw);
-        // SAFETY: both ranges lie in buffers of this device, and do not overlap.
-        unsafe { self.device.raw.cmd_copy_buffer(self.raw, from, to, &[range]) };
+    /// Copies between the same two buffers go into one command. They must not overlap each other.
+    pub fn copy(&self, transfers: &[Transfer]) -> Result<()> {
+        let mut by_buffers: BTreeMap<[vk::Buffer; 2], Vec<vk::BufferCopy>> = BTreeMap::new();
+        for transfer @ Transfer { from, to } in transfers {
+            transfer.check()?;
+            let range = vk::BufferCopy {
+                src_offset: from.offset() as u64,
+                dst_offset: to.offset() as u64,
+                size: from.len() as u64,
+            };
+            by_buffers.entry([self.device.resolve(from)?.raw, self.device.resolve(to)?.raw]).or_default().push(range);
+        }
+        for ([from, to], ranges) in by_buffers {
+            // SAFETY: all ranges lie in buffers of this device, and no source overlaps its destination.
+            unsafe { self.device.raw.cmd_copy_buffer(self.raw, from, to, &ranges) };
+        }
         Ok(())
     }
 
     /// Makes all later kernels and copies wait for all earlier ones.
     pub fn barrier(&self) {
-        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
-        let stages = Stage::COMPUTE_SHADER | Stage::TRANSFER;
-        let writes = Access::SHADER_WRITE | Access::TRANSFER_WRITE;
-        self.dependency((stages, writes), (stages, writes | Access::SHADER_READ | Access::TRANSFER_READ));
+        self.dependency((WORK, WRITES), (WORK, WRITES | Access::SHADER_READ | Access::TRANSFER_READ));
     }
 
-    /// A fence alone does not make copied bytes visible to the host.
+    /// The same, and they see what the host has written since they were submitted.
+    pub fn opening_barrier(&self) {
+        let earlier = (WORK | Stage::HOST, WRITES | Access::HOST_WRITE);
+        self.dependency(earlier, (WORK, WRITES | Access::SHADER_READ | Access::TRANSFER_READ));
+    }
+
+    /// A fence alone does not make written bytes visible to the host.
+    pub fn publish(&self) {
+        self.dependency((WORK, WRITES), (Stage::HOST, Access::HOST_READ));
+    }
+
+    /// The same on a queue that may only copy.
     pub fn publish_copies(&self) {
-        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
         self.dependency((Stage::TRANSFER, Access::TRANSFER_WRITE), (Stage::HOST, Access::HOST_READ));
     }
 
-    fn dependency(
-        &self,
-        from: (vk::PipelineStageFlags, vk::AccessFlags),
-        to: (vk::PipelineStageFlags, vk::AccessFlags),
-    ) {
+    fn dependency(&self, from: (Stage, Access), to: (Stage, Access)) {
         let barrier = vk::MemoryBarrier::default().src_access_mask(from.1).dst_access_mask(to.1);
         // SAFETY: the buffer is recording, on a queue that has these stages.
         unsafe {

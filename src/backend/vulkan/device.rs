@@ -22,7 +22,7 @@ pub(super) const BLOCK_BYTES: usize = 4 * MIB;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Queue {
     Compute,
-    /// The copy engine, or the compute queue on a device without one.
+    /// The copy engine, or else a second compute queue, or else the only one.
     Transfer,
 }
 
@@ -37,6 +37,8 @@ pub(super) struct Device {
     pub held_on_host: AtomicUsize,
     /// Whether pipelines keep the driver's statistics.
     pub statistics: bool,
+    /// See [`Timeline::turn`](crate::backend::Timeline::turn).
+    pub turn: Arc<Mutex<()>>,
     compute: Mutex<vk::Queue>,
     transfer: Option<Mutex<vk::Queue>>,
 }
@@ -59,12 +61,29 @@ impl Device {
             unsafe { raw.destroy_device(None) };
             Error::driver(&name, "starting", error)
         })?;
-        // SAFETY: `create` asked for one queue of each of these families.
-        let queue = |family| Mutex::new(unsafe { raw.get_device_queue(family, 0) });
-        let (compute, transfer) = (queue(physical.compute_family), physical.transfer_family.map(queue));
-        let allocator = ManuallyDrop::new(Mutex::new(allocator));
-        let (held_in_vram, held_on_host) = Default::default();
-        Ok(Arc::new(Self { raw, physical, name, allocator, held_in_vram, held_on_host, statistics, compute, transfer }))
+        // SAFETY: `create` asked for these queues.
+        let queue = |family: u32, index: u32| Mutex::new(unsafe { raw.get_device_queue(family, index) });
+        let compute = queue(physical.compute_family, 0);
+        let transfer = match physical.transfer_family {
+            Some(family) => Some(queue(family, 0)),
+            None => (compute_queues(&physical) > 1).then(|| queue(physical.compute_family, 1)),
+        };
+        Ok(Arc::new(Self {
+            raw,
+            physical,
+            name,
+            allocator: ManuallyDrop::new(Mutex::new(allocator)),
+            held_in_vram: AtomicUsize::new(0),
+            held_on_host: AtomicUsize::new(0),
+            statistics,
+            turn: Arc::default(),
+            compute,
+            transfer,
+        }))
+    }
+
+    pub fn has_two_queues(&self) -> bool {
+        self.transfer.is_some()
     }
 
     pub fn queue(&self, queue: Queue) -> &Mutex<vk::Queue> {
@@ -92,15 +111,25 @@ fn failure(device: &str, action: &str, code: vk::Result) -> Error {
     }
 }
 
+/// RADV offers no copy engine by default. A second queue still lets copies overlap kernels.
+fn compute_queues(physical: &Physical) -> usize {
+    let offered = physical.families.get(physical.compute_family as usize).map_or(1, |family| family.queue_count);
+    if physical.transfer_family.is_none() && offered > 1 { 2 } else { 1 }
+}
+
 fn create(physical: &Physical, statistics: bool) -> ash::prelude::VkResult<ash::Device> {
     let hardware = &physical.hardware;
     let matrices = hardware.matrices.is_some();
-    let families = [Some(physical.compute_family), physical.transfer_family].into_iter().flatten();
-    let queue = |family| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[1.0]);
-    let queues: Vec<_> = families.map(queue).collect();
+    let priorities = vec![1.0; compute_queues(physical)];
+    let queues_of = |family: u32, count: usize| {
+        vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&priorities[..count])
+    };
+    let mut queues = vec![queues_of(physical.compute_family, priorities.len())];
+    queues.extend(physical.transfer_family.map(|family| queues_of(family, 1)));
 
     let core = vk::PhysicalDeviceFeatures::default().shader_storage_buffer_array_dynamic_indexing(true);
     let mut core12 = vk::PhysicalDeviceVulkan12Features::default()
+        .timeline_semaphore(true)
         .shader_float16(matrices)
         .shader_int8(hardware.matrices.is_some_and(|units| units.integer_k.is_some()))
         .vulkan_memory_model(matrices);

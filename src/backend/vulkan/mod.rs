@@ -29,11 +29,13 @@ mod schedule;
 mod scratch;
 mod select;
 mod self_check;
+mod semaphore;
 pub(crate) mod statistics;
 mod steps;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod transfer;
 mod trust;
 mod tune;
@@ -62,6 +64,7 @@ use self::{
     program::{Recording, VulkanProgram},
     schedule::{Command, Pace},
     select::Setting,
+    timeline::VulkanTimeline,
     transfer::Copier,
     trust::Trust,
     tuning::Tuning,
@@ -69,8 +72,8 @@ use self::{
 };
 pub use super::conformance::{Check, CheckOptions};
 use super::{
-    Backend, BatchProgram, Bindings, Buffer, CacheType, Capabilities, OneSequence, Pending, Pools, Program, Transfer,
-    check::Fixture,
+    Backend, BatchProgram, Bindings, Buffer, CacheType, Capabilities, OneSequence, Pending, Pools, Program, Timeline,
+    Transfer, check::Fixture,
 };
 use crate::{
     Error, HostRegion, Result,
@@ -247,8 +250,11 @@ impl VulkanBackend {
         let _span = tracing::debug_span!("record", tokens = bindings.tokens).entered();
         let limits = bindings.check(graph, &self.capabilities, self.scratch_bytes(graph, bindings.tokens))?;
         let mut lowered = lower()?;
-        let header = self.send_first(&lowered.header, &bindings.scratch, &mut lowered.commands)?;
-        let step = header.slice(lowered.step.start, lowered.step.len())?;
+        let mut step = None;
+        if !graph.is_by_row() {
+            let header = self.send_first(&lowered.header, &bindings.scratch, &mut lowered.commands)?;
+            step = Some(header.slice(lowered.step.start, lowered.step.len())?);
+        }
         Ok(Box::new(VulkanProgram { recording: Recording::new(self, lowered.commands)?, step, limits }))
     }
 
@@ -309,7 +315,7 @@ impl Backend for VulkanBackend {
     }
 
     fn measure_speed(&self) -> Option<f64> {
-        Some(self.ceilings().ok()?.read_bytes_per_second)
+        self.read_speed().ok()
     }
 
     fn remember(&self, key: &str, value: f64) -> Result<()> {
@@ -350,6 +356,10 @@ impl Backend for VulkanBackend {
 
     fn compile_batched(&self, graph: &Graph, bindings: &Bindings, pools: &Pools) -> Result<Box<dyn BatchProgram>> {
         self.record_batched(graph, bindings, pools, || self.lower_onto_trusted_kernels(graph, bindings, Some(pools)))
+    }
+
+    fn new_timeline(&self) -> Result<Option<Box<dyn Timeline>>> {
+        Ok(Some(Box::new(VulkanTimeline::new(&self.device)?)))
     }
 }
 

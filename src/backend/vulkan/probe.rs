@@ -62,6 +62,7 @@ fn subject_of(Dispatch { kernel, outputs, .. }: &Dispatch) -> Option<Subject> {
         "attention" | "attention_cooperative" if is_set(Constant::Extras) => Subject::Node("scores"),
         "select_blocks" => Subject::Node("sparse attention"),
         "join" => Subject::Node("latent heads"),
+        "reroute" => Subject::Node("reroute"),
         "reduce" => Subject::Node("streams"),
         "route" | "route_sigmoid" if kernel.constants[&Constant::Groups] > 1 => Subject::Node("grouped"),
         "embed" => Subject::Embedding(kernel.format?),

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    any::Any,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -53,9 +54,9 @@ pub(super) struct Studio {
 impl Studio {
     pub fn new(backend: &VulkanBackend, list: &[Command]) -> Self {
         // Reading across the bus is many times slower than anything that the device's pace was learnt from.
-        let mut weights =
-            list.iter().filter_map(Command::as_dispatch).filter(|it| it.cost > 0.0).flat_map(|it| &it.matrices);
-        let crosses_bus = !backend.capabilities.unified_memory && weights.any(|matrix| matrix.host().is_ok());
+        let mut reads =
+            list.iter().filter_map(Command::as_dispatch).filter(|it| it.cost > 0.0).flat_map(Dispatch::reads);
+        let crosses_bus = !backend.capabilities.unified_memory && reads.any(|buffer| buffer.host().is_ok());
         let pace = if crosses_bus { Arc::default() } else { backend.pace.clone() };
         Self { pipelines: backend.pipelines.clone(), profiler: backend.profiler.clone(), pace }
     }
@@ -88,13 +89,15 @@ impl Recording {
         for (index, segment) in segments.iter().enumerate() {
             commands.record(|recorder| {
                 for slot in &segment.slots {
-                    // Under a profile, commands must not overlap.
-                    if slot.after_barrier || timestamps.is_some() {
+                    if recorded == 0 {
+                        recorder.opening_barrier();
+                    } else if slot.after_barrier || timestamps.is_some() {
+                        // Under a profile, commands must not overlap.
                         recorder.barrier();
                     }
                     timestamps.iter().for_each(|timestamps| timestamps.mark(recorder, 2 * recorded));
                     match (&list[slot.command], sets[slot.command]) {
-                        (Command::Copy(transfer), _) => recorder.copy(transfer)?,
+                        (Command::Copy(transfer), _) => recorder.copy(std::slice::from_ref(transfer))?,
                         (Command::Dispatch(it), set) => {
                             dispatch(recorder, pipelines, it, set.unwrap_or_default(), slot)?
                         }
@@ -103,7 +106,7 @@ impl Recording {
                     recorded += 1;
                 }
                 if index + 1 == segments.len() {
-                    recorder.publish_copies();
+                    recorder.publish();
                 }
                 Ok(())
             })?;
@@ -123,14 +126,35 @@ impl Recording {
         })
     }
 
-    /// Segments go together while they fit the budget, which grows as the device proves fast.
-    pub fn submit(&mut self) -> Result<()> {
+    /// Returns what one submission may cost.
+    fn prepare(&mut self) -> Result<f64> {
         self.wait()?;
         let budget = self.studio.pace.budget();
         // Each cut leaves part of the device idle, so they go once it has proved faster.
         if self.cut_for.is_some_and(|old| budget >= 4.0 * old) {
             *self = Self::at_current_pace(self.studio.clone(), self.list.clone())?;
         }
+        Ok(budget)
+    }
+
+    /// For a timeline: each command buffer, with its cost as a share of one submission.
+    pub fn lend(&mut self) -> Result<Vec<(vk::CommandBuffer, f64)>> {
+        let budget = self.prepare()?;
+        Ok(self.commands.recorded().iter().zip(&self.costs).map(|(&buffer, cost)| (buffer, cost / budget)).collect())
+    }
+
+    pub fn pace(&self) -> &Arc<Pace> {
+        &self.studio.pace
+    }
+
+    /// After each run.
+    pub fn collect_timestamps(&self) -> Result<()> {
+        self.timestamps.iter().try_for_each(Timestamps::collect)
+    }
+
+    /// Segments go together while they fit the budget, which grows as the device proves fast.
+    pub fn submit(&mut self) -> Result<()> {
+        let budget = self.prepare()?;
         self.submitted = Instant::now();
         let costs = &self.costs;
         self.commands.submit(&self.host_writes, |start| {
@@ -152,7 +176,7 @@ impl Recording {
             let pace = &self.studio.pace;
             pace.observe(self.costs.iter().sum(), pace.time_alone(self.submitted));
         }
-        self.timestamps.iter().try_for_each(Timestamps::collect)
+        self.collect_timestamps()
     }
 }
 
@@ -192,9 +216,23 @@ fn dispatch(
 
 pub(super) struct VulkanProgram {
     pub recording: Recording,
-    /// Where the commands read the position and the tokens from.
-    pub step: HostRegion,
+    /// Where the commands read the position and the tokens from, if they need them.
+    pub step: Option<HostRegion>,
     pub limits: StepLimits,
+}
+
+impl VulkanProgram {
+    fn set_step(&mut self, step: Step<'_>) -> Result<&mut Recording> {
+        self.limits.check(step)?;
+        self.recording.wait()?;
+        if let Some(header) = &self.step {
+            let words = [step.position as u32].into_iter().chain(step.tokens.iter().copied());
+            for (bytes, word) in header.write()?.as_chunks_mut().0.iter_mut().zip(words) {
+                *bytes = word.to_ne_bytes();
+            }
+        }
+        Ok(&mut self.recording)
+    }
 }
 
 impl Pending for VulkanProgram {
@@ -205,12 +243,10 @@ impl Pending for VulkanProgram {
 
 impl Program for VulkanProgram {
     fn submit(&mut self, step: Step<'_>) -> Result<()> {
-        self.limits.check(step)?;
-        self.recording.wait()?;
-        let words = [step.position as u32].into_iter().chain(step.tokens.iter().copied());
-        for (bytes, word) in self.step.write()?.as_chunks_mut().0.iter_mut().zip(words) {
-            *bytes = word.to_ne_bytes();
-        }
-        self.recording.submit()
+        self.set_step(step)?.submit()
+    }
+
+    fn for_timeline(&mut self, step: Step<'_>) -> Result<Option<&mut dyn Any>> {
+        Ok(Some(self.set_step(step)?))
     }
 }

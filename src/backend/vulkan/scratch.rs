@@ -115,6 +115,7 @@ impl Layout {
                 | Op::Convolve { .. }
                 | Op::RouteSigmoid { .. }
                 | Op::RouteGroups { .. }
+                | Op::Reroute { .. }
                 | Op::Gain { .. }
                 | Op::Map { .. }
                 | Op::Broadcast { .. }

@@ -30,7 +30,7 @@ impl Copier {
         let mut commands = idle.map_or_else(|| Commands::new(device, Queue::Transfer), Ok)?;
         let host_writes = Vec::from_iter(transfers.iter().filter_map(|transfer| transfer.to.host().ok()).cloned());
         commands.record(|recorder| {
-            transfers.iter().try_for_each(|transfer| recorder.copy(transfer))?;
+            recorder.copy(transfers)?;
             if !host_writes.is_empty() {
                 recorder.publish_copies();
             }

@@ -28,6 +28,7 @@ pub(super) enum Problem {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Variant {
     Vector { workgroup: u32, lanes: u32, pairs: u32, tokens: u32, prefetch: bool },
+    IntegerVector { workgroup: u32, lanes: u32, pairs: u32, tokens: u32 },
     Tiled(Tile),
     Integer(Tile),
     Cooperative(MatrixFormat, MatrixTile),
@@ -84,9 +85,9 @@ impl MatrixTile {
 }
 
 impl Problem {
-    /// Token counts are tuned in classes: 1, 2, 4, 8, 32, 128, and more.
+    /// Token counts are tuned in classes: 1, 2, 4, 8, 16, 32, 128, and more.
     fn token_class(tokens: usize) -> usize {
-        [1, 2, 4, 8, 32, 128].into_iter().find(|&class| tokens <= class).unwrap_or(512)
+        [1, 2, 4, 8, 16, 32, 128].into_iter().find(|&class| tokens <= class).unwrap_or(512)
     }
 }
 
@@ -115,6 +116,9 @@ impl fmt::Display for Variant {
             Self::Vector { workgroup, lanes, pairs, tokens, .. } => {
                 format!("matvec {}x{tokens}, {lanes} of {workgroup} lanes", 2 * pairs)
             }
+            Self::IntegerVector { workgroup, lanes, pairs, tokens } => {
+                format!("int8 matvec {}x{tokens}, {lanes} of {workgroup} lanes", 2 * pairs)
+            }
             Self::Tiled(tile) => format!("tiled {}x{}", 2 * tile.tile_pairs, tile.tile_tokens),
             Self::Integer(tile) => format!("int8 {}x{}", 2 * tile.tile_pairs, tile.tile_tokens),
             Self::Cooperative(format, tile) => {
@@ -140,7 +144,7 @@ impl Variant {
     /// The relative error that its number formats allow.
     pub fn tolerance(&self) -> f32 {
         match self {
-            Self::Integer(_) | Self::Cooperative(MatrixFormat::Integer, _) => 1.5e-2,
+            Self::IntegerVector { .. } | Self::Integer(_) | Self::Cooperative(MatrixFormat::Integer, _) => 1.5e-2,
             Self::Cooperative(MatrixFormat::Half, _) => 6e-3,
             Self::Cooperative(MatrixFormat::Single, _) | Self::AttendCooperative { .. } => 3e-3,
             Self::Vector { .. } | Self::Tiled(_) | Self::Attend { .. } | Self::Scan { .. } => 0.0,
@@ -151,6 +155,7 @@ impl Variant {
     pub fn shader(&self) -> &'static str {
         match self {
             Self::Vector { .. } => "matvec",
+            Self::IntegerVector { .. } => "matvec_integer",
             Self::Tiled(_) => "matmul",
             Self::Integer(_) => "matmul_integer",
             Self::Cooperative(MatrixFormat::Single, _) => "matmul_cooperative",

@@ -124,7 +124,8 @@ pub struct ModelArgs {
     /// Positions in the KV cache [default: as many as fit]
     #[arg(short, long, value_name = "N", help_heading = "Placement")]
     ctx_size: Option<usize>,
-    /// Tokens of a prompt in one step; 1 uses the decode kernels throughout [default: 512]
+    /// Tokens of a prompt in one step; 1 uses the decode kernels throughout [default: 512, or up to 4096 with
+    /// weights in RAM]
     #[arg(short, long, value_name = "N", help_heading = "Placement")]
     batch_size: Option<NonZeroUsize>,
     /// The same; of the two, the smaller counts
@@ -132,6 +133,9 @@ pub struct ModelArgs {
     ubatch_size: Option<NonZeroUsize>,
     #[command(flatten)]
     cache: CacheArgs,
+    /// Keep the KV cache in RAM [default: only what does not fit of a given --ctx-size]
+    #[arg(long, help_heading = "Placement")]
+    no_kv_offload: bool,
     /// The most to use on each device, such as 6G,20G; one size applies to all
     #[arg(long, value_delimiter = ',', value_name = "SIZES", help_heading = "Placement")]
     pub vram_budget: Vec<Size>,
@@ -147,7 +151,7 @@ pub struct ModelArgs {
     /// The same, as a pattern for those layers' experts, such as exps=CPU
     #[arg(long, value_name = "REGEX=CPU", value_parser = llama_cpp::expert_layers, action = clap::ArgAction::Append, help_heading = "Weights in RAM")]
     override_tensor: Vec<usize>,
-    /// VRAM on each device for recently used experts [default: what is left]
+    /// VRAM on each device for the most used experts [default: what is left]
     #[arg(long, value_name = "SIZE", help_heading = "Weights in RAM")]
     expert_cache: Option<Size>,
     /// Import them into the GPUs, so that copies need no staging
@@ -285,6 +289,8 @@ impl ModelArgs {
             options.shared_host = !self.no_shared_host;
             let first_layers = self.override_tensor.iter().copied().chain(self.n_cpu_moe).max().unwrap_or(0);
             options.host_expert_layers = if self.cpu_moe { usize::MAX } else { first_layers };
+            options.host_kv_cache = self.no_kv_offload;
+            options.measuring = Some(terminal::step_bar("measuring the GPUs"));
             options.expert_cache = self.expert_cache.map(|size| size.0);
             options.split_mode = match self.split_mode {
                 None => SplitMode::Auto,

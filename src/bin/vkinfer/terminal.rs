@@ -98,6 +98,23 @@ pub fn progress_bar(action: &'static str) -> OnProgress {
     })
 }
 
+/// The same for work that goes in a few steps.
+pub fn step_bar(action: &'static str) -> OnProgress {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar}").unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::hidden().with_style(style).with_prefix(action).with_finish(ProgressFinish::AndClear);
+    OnProgress::new(move |Progress { done, total, .. }| {
+        if done == 0 {
+            bar.set_draw_target(ProgressDrawTarget::stderr());
+            bar.set_length(total as u64);
+        }
+        bar.set_position(done as u64);
+        if done == total {
+            bar.finish_and_clear();
+        }
+        ControlFlow::Continue(())
+    })
+}
+
 /// A bar for a prompt that is long enough to wait for. It lasts no longer than the first value.
 pub fn prompt_bar() -> (ProgressBar, OnProgress) {
     const FEWEST_TOKENS: usize = 256;

@@ -1,12 +1,25 @@
-//! Which of one layer's experts are in a device's memory.
+//! Which of one layer's experts should be in a device's memory.
+//!
+//! An expert's score counts its picks, older ones for less. That keeps what a text often needs through a token
+//! that needs something else, which going by the last use alone does not.
 
-use crate::backend::Buffer;
+/// What is left of a score after one more token.
+const DECAY: f32 = 0.95;
+/// A copy costs as much as a miss does, so an expert must beat the one that it replaces by this much.
+const MARGIN: f32 = 0.5;
 
 pub(super) struct ExpertCache {
-    pub memory: Buffer,
-    /// For each slot, its expert and when that was last wanted.
-    slots: Vec<Option<(usize, u64)>>,
-    now: u64,
+    slots: Vec<Slot>,
+    /// By expert, counting from the first that the layer has here.
+    scores: Vec<f32>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Slot {
+    Free,
+    /// Its copy may still be under way.
+    Filling(usize),
+    Holds(usize),
 }
 
 /// An expert, and the slot that holds it.
@@ -17,61 +30,95 @@ pub(super) struct ExpertSlot {
 }
 
 impl ExpertCache {
-    pub fn new(memory: Buffer, slots: usize) -> Self {
-        Self { memory, slots: vec![None; slots], now: 0 }
+    pub fn new(experts: usize, slots: usize) -> Self {
+        Self { slots: vec![Slot::Free; slots], scores: vec![0.0; experts] }
     }
 
-    pub fn slots(&self) -> usize {
-        self.slots.len()
+    pub fn held(&self) -> impl Iterator<Item = ExpertSlot> {
+        self.slots.iter().enumerate().filter_map(|(slot, &it)| match it {
+            Slot::Holds(expert) => Some(ExpertSlot { expert, slot }),
+            Slot::Free | Slot::Filling(_) => None,
+        })
     }
 
-    pub fn is_full(&self) -> bool {
-        self.slots.iter().all(Option::is_some)
+    pub fn has_room(&self) -> bool {
+        self.slots.contains(&Slot::Free)
     }
 
-    pub fn clear(&mut self) {
-        self.slots.fill(None);
+    /// Hears one token's picks.
+    pub fn note(&mut self, picks: impl IntoIterator<Item = usize>) {
+        // The floor keeps scores out of the slow subnormal numbers, and an expert that was seen above one that was not.
+        self.scores.iter_mut().filter(|score| **score > 1e-6).for_each(|score| *score *= DECAY);
+        picks.into_iter().for_each(|expert| self.scores[expert] += 1.0);
     }
 
-    /// Starts a step: returns the slots of those of `wanted` that are here, and leaves the others.
-    pub fn take_hits(&mut self, wanted: &mut Vec<usize>) -> Vec<ExpertSlot> {
-        self.now += 1;
-        let mut hits = Vec::new();
-        for (slot, (expert, used)) in self.slots.iter_mut().enumerate().filter_map(|(i, it)| Some((i, it.as_mut()?))) {
-            if let Some(index) = wanted.iter().position(|it| it == expert) {
-                *used = self.now;
-                hits.push(ExpertSlot { expert: wanted.remove(index), slot });
+    /// Gives the best experts that it lacks the free slots, and at most `replacements` others.
+    pub fn admit(&mut self, mut replacements: usize) -> Vec<ExpertSlot> {
+        let mut lacking = self.scores.clone();
+        for slot in &self.slots {
+            if let Slot::Filling(expert) | Slot::Holds(expert) = *slot {
+                lacking[expert] = 0.0;
             }
         }
-        hits
+        let mut arrivals = Vec::new();
+        while let Some(expert) = (0..lacking.len()).max_by(|&a, &b| lacking[a].total_cmp(&lacking[b])) {
+            let score = std::mem::take(&mut lacking[expert]);
+            let free = self.slots.iter().position(|&slot| slot == Slot::Free).filter(|_| score > 0.0);
+            let Some(slot) = free.or_else(|| self.victim(score).filter(|_| replacements > 0)) else { break };
+            replacements -= usize::from(free.is_none());
+            self.slots[slot] = Slot::Filling(expert);
+            arrivals.push(ExpertSlot { expert, slot });
+        }
+        arrivals
     }
 
-    /// Puts `expert` in place of the least recently used, unless this step uses every slot.
-    pub fn admit(&mut self, expert: usize) -> Option<ExpertSlot> {
-        let last_used = |slot: &usize| self.slots[*slot].map_or(0, |(_, used)| used);
-        let slot = (0..self.slots.len()).min_by_key(last_used).filter(|slot| last_used(slot) < self.now)?;
-        self.slots[slot] = Some((expert, self.now));
-        Some(ExpertSlot { expert, slot })
+    /// The slot of the worst expert, if one with this score should have it.
+    fn victim(&self, score: f32) -> Option<usize> {
+        let worst = self.held().min_by(|a, b| self.scores[a.expert].total_cmp(&self.scores[b.expert]))?;
+        (score > self.scores[worst.expert] + MARGIN).then_some(worst.slot)
+    }
+
+    /// All copies have ended, and either `arrived` or failed.
+    pub fn end_filling(&mut self, arrived: bool) {
+        for slot in &mut self.slots {
+            if let Slot::Filling(expert) = *slot {
+                *slot = if arrived { Slot::Holds(expert) } else { Slot::Free };
+            }
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
 
+    fn step(cache: &mut ExpertCache, picks: &[usize]) -> Vec<usize> {
+        cache.note(picks.iter().copied());
+        cache.admit(1);
+        cache.end_filling(true);
+        let mut held = Vec::from_iter(cache.held().map(|it| it.expert));
+        held.sort_unstable();
+        held
+    }
+
     #[test]
-    fn the_least_recently_used_goes_but_never_one_of_this_step() {
-        let mut cache = ExpertCache::new(Buffer::on_device(Arc::new(()), 0), 2);
-        let mut step = |mut wanted: Vec<usize>| {
-            let pair = |it: ExpertSlot| (it.expert, it.slot);
-            let hits = Vec::from_iter(cache.take_hits(&mut wanted).into_iter().map(pair));
-            (hits, Vec::from_iter(wanted.into_iter().map(|expert| cache.admit(expert).map(pair))))
-        };
-        assert_eq!(step(vec![5, 6, 7]), (vec![], vec![Some((5, 0)), Some((6, 1)), None]));
-        assert_eq!(step(vec![5]), (vec![(5, 0)], vec![]));
-        assert_eq!(step(vec![7]), (vec![], vec![Some((7, 1))]));
-        assert_eq!(step(vec![6, 7]), (vec![(7, 1)], vec![Some((6, 0))]));
+    fn favourites_outlast_a_stray_pick_but_not_a_change_of_subject() {
+        let mut cache = ExpertCache::new(8, 2);
+        assert_eq!(step(&mut cache, &[5]), [5]);
+        for _ in 0..10 {
+            assert_eq!(step(&mut cache, &[5, 6]), [5, 6]);
+        }
+        assert_eq!(step(&mut cache, &[1, 2]), [5, 6]);
+        assert_eq!((0..12).map(|_| step(&mut cache, &[1, 2])).last().unwrap(), [1, 2]);
+    }
+
+    #[test]
+    fn a_slot_is_unused_while_it_fills_and_free_if_that_fails() {
+        let mut cache = ExpertCache::new(8, 1);
+        cache.note([3]);
+        assert_eq!(cache.admit(1), [ExpertSlot { expert: 3, slot: 0 }]);
+        assert_eq!((cache.held().count(), cache.has_room()), (0, false));
+        cache.end_filling(false);
+        assert_eq!((cache.held().count(), cache.has_room()), (0, true));
     }
 }

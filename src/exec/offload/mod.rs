@@ -1,39 +1,41 @@
 //! Runs graphs some of whose weights are in host memory.
 //!
-//! A graph is cut (`segments`) wherever the host has to step in: to stream weights to the device
-//! (`uploader`), to see which experts are wanted (`experts`), or to compute on the CPU. The pieces then
-//! run as one program (`program`).
+//! Each node gets a way to its weights (`access`), and the graph is cut (`segments`) wherever the bus or the CPU
+//! steps in. The pieces (`program`) go to the device together (`run`). Experts are cached on it (`caches`).
 
+mod access;
 mod cache;
-mod experts;
+mod caches;
+mod choice;
+mod in_order;
 mod program;
+mod routed;
+mod run;
 mod segment_compiler;
 mod segments;
+mod streaming;
 mod uploader;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::{AddAssign, Sub},
-    sync::{Arc, Once},
+    sync::{Arc, Once, atomic::AtomicBool},
 };
 
 use parking_lot::Mutex;
+pub(super) use program::OffloadProgram;
+pub(super) use run::Leg;
 
-use self::{cache::ExpertCache, uploader::Uploader};
+use self::{caches::ExpertCaches, choice::Chooser, uploader::Uploader};
 use super::compiler::Compiler;
 use crate::{
-    HostCompute, Result,
-    backend::{Backend, BatchProgram, Bindings, Buffer, Program, cpu::CpuBackend},
-    graph::{Experts, Graph, Value, WeightUse},
-    plan::{DevicePlacement, Packing, SEGMENT_BUFFERS, slot_bytes},
+    Result,
+    backend::{Backend, Bindings, Buffer, Program, Timeline, cpu::CpuBackend},
+    graph::Graph,
+    load::Weights,
+    plan::{DevicePlacement, Packing, SEGMENT_BUFFERS},
+    tune::HostChoice,
 };
-
-/// A matrix that a step uses at most this often is not worth moving to the device.
-const FEW_USES: usize = 8;
-/// The same for an expert, on average. Read in place, it crosses the bus once for each use.
-const FEW_USES_OF_AN_EXPERT: usize = 2;
-/// The device takes a dispatch for each shard of experts that it reads in place.
-const MOST_SHARDS_IN_PLACE: usize = 4;
 
 /// What an executor has moved from host memory to its devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,36 +69,30 @@ impl Sub for Traffic {
     }
 }
 
-/// How a node gets at its weights.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum WeightAccess {
-    /// The device reads them where they are.
-    Direct,
-    /// They are copied to the device first.
-    Streamed,
-    Cpu,
-    /// The host sees which experts are wanted, and gets each computed.
-    Routed,
-}
-
 /// One executor's means of running weights in host memory on one device. All its sequences share them.
 pub(super) struct Offload {
     backend: Arc<dyn Backend>,
     compiler: Compiler,
     cpu: Arc<dyn Backend>,
     hosted: BTreeSet<usize>,
-    decodes_on_cpu: bool,
+    choice: HostChoice,
+    /// Whether the CPU computes the experts that a cache misses. It may change from token to token.
+    misses_on_cpu: AtomicBool,
     said_cpu_steps_in: Once,
     /// The two buffers that weights stream through, or none.
     streams: Vec<Buffer>,
+    /// Which of them each block takes. Those with weights in host memory take turns.
+    stream_of_block: BTreeMap<usize, usize>,
     segment_buffers: Vec<Buffer>,
     state: Mutex<State>,
 }
 
 struct State {
+    timeline: Option<Box<dyn Timeline>>,
+    /// For the copies that no timeline makes.
     uploader: Uploader,
-    /// By the id of the experts' gates.
-    caches: BTreeMap<usize, ExpertCache>,
+    caches: ExpertCaches,
+    chooser: Option<Chooser>,
     traffic: Traffic,
 }
 
@@ -104,7 +100,8 @@ impl Offload {
     pub fn new(
         placed: &DevicePlacement,
         compiler: Compiler,
-        compute: HostCompute,
+        weights: &Weights,
+        choice: HostChoice,
         cpu: &Arc<CpuBackend>,
     ) -> Result<Arc<Self>> {
         let backend = compiler.backend.clone();
@@ -113,19 +110,24 @@ impl Offload {
             let sizes = sizes.into_iter().filter(|&bytes| bytes > 0);
             Packing::new(sizes, backend.capabilities().max_buffer).allocate(|bytes| backend.allocate(bytes))
         };
-        let cached = |experts: &Experts| sizes.cached_experts > 0 && placed.hosts(experts.gate);
-        let layers = Vec::from_iter(placed.graph().mixtures().filter(cached));
-        let slots = |experts: &Experts| experts.count.min(sizes.cached_experts);
-        let memories = allocate(layers.iter().map(|it| slot_bytes(it, slots(it))).collect())?;
-        let caches = layers.iter().zip(memories).map(|(it, memory)| (it.gate.id, ExpertCache::new(memory, slots(it))));
-        let state =
-            State { uploader: Uploader::new(backend.clone()), caches: caches.collect(), traffic: Traffic::default() };
+        let graph = placed.graph();
+        let has_hosted_factor = |&value: &_| graph.factors(value).iter().any(|&weight| placed.hosts(weight));
+        let blocks = BTreeSet::from_iter(graph.values().filter(has_hosted_factor).map(|it| graph.node(it).block));
+        let state = State {
+            timeline: backend.new_timeline()?,
+            uploader: Uploader::new(backend.clone()),
+            caches: ExpertCaches::new(placed, weights)?,
+            chooser: choice.speeds.map(Chooser::new),
+            traffic: Traffic::default(),
+        };
         Ok(Arc::new(Self {
             cpu: cpu.clone(),
             hosted: placed.on_host.iter().map(|weight| weight.id).collect(),
-            decodes_on_cpu: compute == HostCompute::Cpu,
+            choice,
+            misses_on_cpu: AtomicBool::new(choice.is_cpu()),
             said_cpu_steps_in: Once::new(),
             streams: allocate(vec![sizes.stream_bytes; 2])?,
+            stream_of_block: blocks.into_iter().zip([0, 1].into_iter().cycle()).collect(),
             segment_buffers: allocate(vec![sizes.segment_buffer_bytes; SEGMENT_BUFFERS])?,
             state: Mutex::new(state),
             backend,
@@ -133,34 +135,10 @@ impl Offload {
         }))
     }
 
-    /// Like [`Compiler::compile`], for weights that may be anywhere.
-    pub fn compile(
-        self: &Arc<Self>,
-        graph: &Graph,
-        bindings: &Bindings,
-        span_rows: &[usize],
-    ) -> Result<Box<dyn BatchProgram>> {
-        let choose = |value: Value, block_bytes: usize| self.access(graph, value, block_bytes, bindings);
-        let accesses = segments::accesses(graph, choose, &self.hosted);
-        let multiplies_on_cpu =
-            graph.values().any(|it| accesses[it.index()] == WeightAccess::Cpu && !graph.factors(it).is_empty());
-        if multiplies_on_cpu && !self.decodes_on_cpu {
-            let name = &self.backend.capabilities().name;
-            self.said_cpu_steps_in.call_once(|| {
-                tracing::warn!("the CPU computes with some weights in RAM, which {name} can neither import nor stream");
-            });
-        }
-        let crosses_bus = !self.backend.capabilities().unified_memory;
-        let hosts_any = graph.weights().iter().any(|weight| self.hosted.contains(&weight.id));
-        if accesses.iter().all(|&access| access == WeightAccess::Direct) && !(hosts_any && crosses_bus) {
-            return self.compiler.compile(graph, bindings, span_rows);
-        }
-        Ok(Box::new(program::OffloadProgram::compile(self, graph, bindings, span_rows, &accesses)?))
-    }
-
     pub fn traffic(&self) -> Traffic {
         let state = self.state.lock();
-        Traffic { uploaded_bytes: state.traffic.uploaded_bytes + state.uploader.carried, ..state.traffic }
+        let carried = state.uploader.carried + state.caches.carried();
+        Traffic { uploaded_bytes: state.traffic.uploaded_bytes + carried, ..state.traffic }
     }
 
     /// Whether prompts stream weights, which costs the same however many tokens share a step.
@@ -168,57 +146,18 @@ impl Offload {
         !self.streams.is_empty()
     }
 
-    /// For an operation with weights in host memory, in a block that has `block_bytes` of them.
-    fn access(&self, graph: &Graph, value: Value, block_bytes: usize, bindings: &Bindings) -> WeightAccess {
-        let shards = |id: usize| bindings.weights.get(&id).into_iter().flatten();
-        let weights = graph.node(value).op.weights();
-        let is_pinned = weights.iter().all(|weight| shards(weight.id).all(|shard| shard.buffer.is_pinned()));
-        let is_rarely_used = is_rarely_used(graph, value, bindings.tokens);
-        let prefers_cpu = is_rarely_used && self.decodes_on_cpu;
-        // Only the CPU reaches memory that the device has not imported.
-        let in_place = if is_pinned { WeightAccess::Direct } else { WeightAccess::Cpu };
-        // A device that reads host memory as fast as its own gains nothing from a copy.
-        let is_at_hand = is_pinned && self.backend.capabilities().unified_memory;
-        let stream = self.streams.first().filter(|_| !is_at_hand);
+    /// See [`Timeline::turn`].
+    pub fn turn(&self) -> Option<Arc<Mutex<()>>> {
+        self.state.lock().timeline.as_ref().map(|timeline| timeline.turn())
+    }
 
-        match (graph.describe(value).weights, stream) {
-            (WeightUse::FileTable, _) => WeightAccess::Cpu,
-            // A step reads too little of a table to move it, or to hand the step to the CPU for it.
-            (WeightUse::Table | WeightUse::Vectors, _) => in_place,
-            // The routes say which experts to stream, or to look for in the cache.
-            (WeightUse::Experts { experts, .. }, Some(_))
-                if !is_rarely_used || self.state.lock().caches.contains_key(&experts.gate.id) =>
-            {
-                WeightAccess::Routed
-            }
-            _ if prefers_cpu => WeightAccess::Cpu,
-            (_, None) => in_place,
-            // Experts that cannot be read in place, or only in many dispatches, are streamed even for one token.
-            (WeightUse::Experts { experts, .. }, _)
-                if !is_pinned || shards(experts.gate.id).count() > MOST_SHARDS_IN_PLACE =>
-            {
-                WeightAccess::Routed
-            }
-            // A copy crosses the bus just as a read does, and so pays only if it is used again.
-            _ if is_rarely_used && is_pinned => in_place,
-            (_, Some(stream)) if block_bytes > stream.len() => in_place,
-            _ => WeightAccess::Streamed,
-        }
+    /// From now on, each program is submitted when its turn has come.
+    pub fn give_up_timeline(&self) {
+        self.state.lock().timeline = None;
     }
 
     fn compile_on_cpu(&self, graph: &Graph, bindings: Bindings) -> Result<Box<dyn Program>> {
         let scratch = self.cpu.allocate(self.cpu.scratch_bytes(graph, bindings.tokens))?;
         self.cpu.compile(graph, &Bindings { scratch, ..bindings })
-    }
-}
-
-/// Whether a step of so many tokens uses each weight of `value` too seldom for a copy to pay, as in decoding.
-fn is_rarely_used(graph: &Graph, value: Value, tokens: usize) -> bool {
-    match graph.describe(value).weights {
-        // The tokens are spread over the experts, so a mixture has room for more of them.
-        WeightUse::Experts { routes, experts, .. } => {
-            tokens <= FEW_USES || tokens * graph.picks(routes) <= FEW_USES_OF_AN_EXPERT * experts.total
-        }
-        WeightUse::Vectors | WeightUse::Table | WeightUse::FileTable | WeightUse::Matrix(_) => tokens <= FEW_USES,
     }
 }

@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Offload, WeightAccess,
-    experts::{MixtureBuffers, Routed},
-    is_rarely_used,
-    program::Task,
+    Offload,
+    access::WeightAccess,
+    program::{DeviceTask, Stream, Task},
+    routed::{MixtureBuffers, Routed},
     segments::{Segment, segments},
+    streaming::StreamedWeight,
 };
 use crate::{
     Result,
-    backend::{BUFFER_ALIGNMENT, Bindings, Buffer, Shard, Transfer, cut_rows},
+    backend::{BUFFER_ALIGNMENT, Bindings, Buffer, Shard, cut_rows},
     graph::{Graph, RowSource, Value, WeightUse},
 };
 
@@ -27,20 +28,25 @@ pub(super) fn tasks(
     for value in graph.values() {
         graph.node(value).op.inputs().into_iter().for_each(|input| readers[input.index()].push(value));
         if let RowSource::Input(slot) = graph.describe(value).rows {
-            located.insert(value, Vec::from_iter(bindings.inputs.get(slot).cloned()));
+            located.extend(bindings.inputs.get(slot).map(|input| (value, input.clone())));
         }
     }
     let unused = |buffer: &Buffer| SegmentBuffer { buffer: buffer.clone(), is_on_host: false, busy_until: 0 };
     let buffers = offload.segment_buffers.iter().map(unused).collect();
-    let mut compiler =
-        SegmentCompiler { offload, graph, bindings, span_rows, accesses, readers, located, buffers, streamed: 0 };
+    let mut compiler = SegmentCompiler { offload, graph, bindings, span_rows, accesses, readers, located, buffers };
     let mut tasks = Vec::new();
+    let mut now = 0;
     for segment in segments(graph, accesses) {
-        tasks.extend(compiler.task(&segment)?);
+        // The CPU still needs its buffers while the segment beside it runs.
+        if !segment.is_beside_cpu {
+            now = segment.nodes.start;
+        }
+        tasks.extend(compiler.task(&segment, now)?);
     }
-    // The parts of a mixture's result are added up by whatever reads it. Here nothing does.
+    // A routed mixture adds its waves up in a buffer of its own.
     let unwritten = graph.outputs().iter().copied().filter(|value| accesses[value.index()] == WeightAccess::Routed);
-    tasks.extend(compiler.program(&Vec::from_iter(unwritten), WeightAccess::Direct, accesses.len())?);
+    let end = Segment { nodes: accesses.len()..accesses.len(), access: WeightAccess::Direct, is_beside_cpu: false };
+    tasks.extend(compiler.program(&Vec::from_iter(unwritten), &end, accesses.len())?);
     Ok(tasks)
 }
 
@@ -59,28 +65,27 @@ struct SegmentCompiler<'a> {
     span_rows: &'a [usize],
     accesses: &'a [WeightAccess],
     readers: Vec<Vec<Value>>,
-    /// The parts of each value that has been computed.
-    located: BTreeMap<Value, Vec<Buffer>>,
+    /// Each value that has been computed.
+    located: BTreeMap<Value, Buffer>,
     buffers: Vec<SegmentBuffer>,
-    streamed: usize,
 }
 
 impl SegmentCompiler<'_> {
-    fn task(&mut self, Segment { nodes, access }: &Segment) -> Result<Option<Task>> {
+    /// Nothing before node `now` is still running when it starts.
+    fn task(&mut self, segment: &Segment, now: usize) -> Result<Option<Task>> {
+        let Segment { nodes, access, .. } = segment;
         let first = Value(nodes.start);
         if let (WeightAccess::Routed, WeightUse::Experts { x, routes, experts }) =
             (access, self.graph.describe(first).weights)
         {
             let buffers = MixtureBuffers {
-                x: self.located[&x][0].clone(),
-                routes: self.located[&routes][0].clone(),
+                x: self.located[&x].clone(),
+                routes: self.located[&routes].clone(),
                 picks: self.graph.picks(routes),
-                is_decoding: is_rarely_used(self.graph, first, self.bindings.tokens),
-                sum: self.buffer_for(first, false, nodes.start)?,
-                cpu_sum: self.misses_go_to_cpu(first).then(|| self.buffer_for(first, true, nodes.start)).transpose()?,
+                sum: self.buffer_for(first, false, now)?,
             };
             let routed = Routed::compile(self.offload, experts, &buffers, self.bindings)?;
-            self.located.insert(first, [buffers.sum].into_iter().chain(buffers.cpu_sum).collect());
+            self.located.insert(first, buffers.sum);
             return Ok(Some(Task::Routed(Box::new(routed))));
         }
         let leaves = |value: &Value| {
@@ -88,68 +93,72 @@ impl SegmentCompiler<'_> {
             let passes = !matches!(self.graph.describe(*value).rows, RowSource::Position | RowSource::Input(_));
             self.graph.outputs().contains(value) || (read_later && passes)
         };
-        self.program(&Vec::from_iter(nodes.clone().map(Value).filter(leaves)), *access, nodes.start)
+        self.program(&Vec::from_iter(nodes.clone().map(Value).filter(leaves)), segment, now)
     }
 
-    /// The task that computes `outputs`, if there are any, from what was located before node `now`.
-    fn program(&mut self, outputs: &[Value], access: WeightAccess, now: usize) -> Result<Option<Task>> {
+    /// The task that computes `outputs`, if there are any, from what has been located.
+    fn program(&mut self, outputs: &[Value], segment: &Segment, now: usize) -> Result<Option<Task>> {
         if outputs.is_empty() {
             return Ok(None);
         }
-        let (graph, sources) = self.graph.extract(outputs, |value| self.located.get(&value).map_or(0, Vec::len));
-        let inputs = sources.iter().flat_map(|value| &self.located[value]).cloned().collect();
+        let is_on_cpu = segment.access == WeightAccess::Cpu;
+        let (graph, sources) = self.graph.extract(outputs, |value| usize::from(self.located.contains_key(&value)));
+        let inputs = sources.iter().filter_map(|value| self.located.get(value)).cloned().collect();
         let mut bindings = Bindings { inputs, outputs: Vec::new(), ..self.bindings.clone() };
         for &value in outputs {
             let buffer = match self.graph.outputs().iter().position(|&output| output == value) {
                 Some(slot) => self.bindings.outputs[slot].clone(),
-                None => self.buffer_for(value, access == WeightAccess::Cpu || self.host_reads(value), now)?,
+                None => self.buffer_for(value, is_on_cpu || self.host_reads(value), now)?,
             };
-            self.located.insert(value, vec![buffer.clone()]);
+            self.located.insert(value, buffer.clone());
             bindings.outputs.push(buffer);
         }
-        if access == WeightAccess::Cpu {
+        if is_on_cpu {
             return Ok(Some(Task::Cpu(self.offload.compile_on_cpu(&graph, bindings)?)));
         }
-        let uploads = if access == WeightAccess::Streamed { self.stream(&graph, &mut bindings)? } else { Vec::new() };
-        Ok(Some(Task::Device(self.offload.compiler.compile(&graph, &bindings, self.span_rows)?, uploads)))
+        let stream = self.stream(segment, &graph, &mut bindings)?;
+        let program = self.offload.compiler.compile(&graph, &bindings, self.span_rows)?;
+        Ok(Some(Task::Device(DeviceTask { program, stream, is_beside_cpu: segment.is_beside_cpu })))
     }
 
-    /// Binds the streamed weights of `piece` to the next stream, and returns the copies that fill it.
-    fn stream(&mut self, piece: &Graph, bindings: &mut Bindings) -> Result<Vec<Transfer>> {
-        let stream = &self.offload.streams[self.streamed % 2];
+    /// Binds the streamed weights of a segment, which `piece` computes, to their block's stream.
+    fn stream(&self, segment: &Segment, piece: &Graph, bindings: &mut Bindings) -> Result<Option<Stream>> {
+        let is_streamed = |value: &Value| self.accesses[value.index()] == WeightAccess::Streamed;
+        let streamed = Vec::from_iter(segment.nodes.clone().map(Value).filter(is_streamed));
+        let Some(&first) = streamed.first() else { return Ok(None) };
+        let number = self.offload.stream_of_block[&self.graph.node(first).block];
         let limit = self.offload.backend.capabilities().max_shard();
-        self.streamed += 1;
-        let ours = piece.weights();
         let grains = piece.grains();
-        let streamed =
-            self.graph.nodes().iter().zip(self.accesses).filter(|(_, access)| **access == WeightAccess::Streamed);
-        let mut uploads = Vec::new();
+        let mut weights = Vec::new();
         let mut used = 0;
-        for weight in streamed.flat_map(|(node, _)| node.op.weights()).filter(|weight| ours.contains(weight)) {
-            let part = |rows: &std::ops::Range<usize>| {
-                stream.slice(used + rows.start * weight.row_bytes(), rows.len() * weight.row_bytes())
+        for value in streamed {
+            let layer = match self.graph.describe(value).weights {
+                WeightUse::Experts { experts, .. } => Some(experts.gate.id),
+                _ => None,
             };
-            for Shard { rows, buffer } in &self.bindings.weights[&weight.id] {
-                uploads.push(Transfer::new(buffer.clone(), &part(rows)?)?);
+            for weight in self.graph.factors(value) {
+                let target = self.offload.streams[number].slice(used, weight.bytes())?;
+                let shards = cut_rows(weight, 0..weight.rows, grains.of(weight), limit).map(|rows| {
+                    let part = target.slice(rows.start * weight.row_bytes(), rows.len() * weight.row_bytes())?;
+                    Ok(Shard::new(rows, part))
+                });
+                bindings.weights.insert(weight.id, shards.collect::<Result<_>>()?);
+                weights.push(StreamedWeight {
+                    weight,
+                    sources: self.bindings.weights[&weight.id].clone(),
+                    target,
+                    layer,
+                });
+                used += weight.bytes().next_multiple_of(BUFFER_ALIGNMENT);
             }
-            let cuts = cut_rows(weight, 0..weight.rows, grains.of(weight), limit);
-            let shards = cuts.map(|rows| Ok(Shard::new(rows.clone(), part(&rows)?)));
-            bindings.weights.insert(weight.id, shards.collect::<Result<_>>()?);
-            used += weight.bytes().next_multiple_of(BUFFER_ALIGNMENT);
         }
-        Ok(uploads)
-    }
-
-    fn misses_go_to_cpu(&self, mixture: Value) -> bool {
-        self.offload.decodes_on_cpu && is_rarely_used(self.graph, mixture, self.bindings.tokens)
+        Ok(Some(Stream { number, weights }))
     }
 
     fn host_reads(&self, value: Value) -> bool {
         self.readers[value.index()].iter().any(|&reader| {
             match (self.accesses[reader.index()], self.graph.describe(reader).weights) {
-                (WeightAccess::Routed, WeightUse::Experts { routes, .. }) => {
-                    routes == value || self.misses_go_to_cpu(reader)
-                }
+                (WeightAccess::Routed, WeightUse::Experts { routes, .. }) => routes == value,
                 (access, _) => access == WeightAccess::Cpu,
             }
         })

@@ -33,9 +33,7 @@ impl Uploader {
     pub fn send(&mut self, transfers: &[Transfer]) -> Result<()> {
         self.carried += transfers.iter().map(|it| it.from.len()).sum::<usize>();
         let (pinned, unpinned): (Vec<_>, Vec<_>) = transfers.iter().cloned().partition(|it| it.from.is_pinned());
-        if !pinned.is_empty() {
-            self.in_flight.push(self.backend.copy(&pinned)?);
-        }
+        self.send_within_device(&pinned)?;
         let mut load = Vec::new();
         let mut room = self.bounce_bytes();
         for Transfer { from, to } in &unpinned {
@@ -51,6 +49,14 @@ impl Uploader {
             }
         }
         if load.is_empty() { Ok(()) } else { self.bounce(load) }
+    }
+
+    /// The same for copies that the device can make alone. They do not count as carried.
+    pub fn send_within_device(&mut self, transfers: &[Transfer]) -> Result<()> {
+        if !transfers.is_empty() {
+            self.in_flight.push(self.backend.copy(transfers)?);
+        }
+        Ok(())
     }
 
     /// Waits for every copy.

@@ -8,6 +8,7 @@ use crate::{
     backend::{Buffer, region_alignment},
     graph::Weight,
     load::{
+        pinning::Trial,
         route::brief,
         windows::{self, Imported},
     },
@@ -17,16 +18,19 @@ use crate::{
 impl Finder<'_, '_> {
     /// Takes the outcome of importing `weights`, which it clears unless they must try the `next` rung.
     /// Returns whether any of the import is in use.
-    fn accept(
-        &mut self,
-        device: usize,
-        weights: &mut Vec<Weight>,
-        outcome: Result<Option<Imported>>,
-        next: Rung,
-    ) -> Result<bool> {
+    fn accept(&mut self, device: usize, weights: &mut Vec<Weight>, outcome: Result<Trial>, next: Rung) -> Result<bool> {
         let imported = match outcome {
-            Ok(Some(imported)) => imported,
-            Ok(None) => return self.leave_unpinned(device, &std::mem::take(weights)).map(|()| false),
+            Ok(Trial::Kept(imported)) => imported,
+            // The caller's bytes stay in RAM whatever becomes of them here, and would then be there twice.
+            Ok(Trial::Costly(reason)) if self.routes.is_all_in_memory() => {
+                self.pinning.fall_short(reason);
+                return self.leave_unpinned(device, &std::mem::take(weights)).map(|()| false);
+            }
+            // Host memory that the driver allocated has no such cost.
+            Ok(Trial::Costly(reason)) => {
+                self.routes.demote(device, Rung::Staged, reason);
+                return Ok(false);
+            }
             Err(error @ Error::DeviceLost { .. }) => return Err(error),
             Err(error) => {
                 self.routes.demote(device, next, brief(&error));
@@ -86,11 +90,21 @@ impl Finder<'_, '_> {
         let region = HostRegion::allocate(spans.last().map_or(0, |span| span.bytes().end), alignment)?;
 
         // Pages that no device imports are never written, and so take no RAM.
-        let mut readers = BTreeMap::new();
+        let mut trials = Vec::new();
         for &device in &devices {
             let ours = Vec::from_iter(spans.iter().filter(|span| waiting[device].contains(&span.weight)).cloned());
             let import = || windows::import(placements[device].backend(), &region, &ours, alignment, chunk);
             let outcome = self.pinning.unless_costly(&placements[device], import);
+            if let Ok(Trial::Costly(_)) = outcome {
+                self.accept(device, &mut waiting[device], outcome, Rung::Staged)?;
+                // The trial may have brought this device's pages into RAM, so the others get a region without them.
+                drop((trials, region));
+                return self.share_one_region(waiting);
+            }
+            trials.push((device, ours, outcome));
+        }
+        let mut readers = BTreeMap::new();
+        for (device, ours, outcome) in trials {
             if self.accept(device, &mut waiting[device], outcome, Rung::Staged)? {
                 readers.extend(ours.iter().map(|span| (span.weight, device)));
             }

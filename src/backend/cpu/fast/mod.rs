@@ -18,7 +18,7 @@ use super::{
     ngrams::embed_ngrams,
     positions,
     recurrence::scan,
-    reference::{Queries, route_groups, route_sigmoid},
+    reference::{Queries, reroute, route_groups, route_sigmoid},
     workers::Team,
 };
 use crate::{
@@ -167,6 +167,10 @@ impl Workspace {
             }
             Op::Mixture { x, routes, experts } | Op::AdjustedMixture { x, routes, experts } => {
                 mixer.mix(cx, [x, routes].map(at), &program.stacks(experts)?, experts, spares, out);
+            }
+            Op::Reroute { routes, table } => {
+                decode(table, vector)?;
+                reroute(at(routes), vector, out);
             }
             Op::Gain { x, gain } => {
                 decode(gain, vector)?;

@@ -5,7 +5,7 @@ mod ops;
 mod recurrence;
 
 pub(super) use attention::Queries;
-pub(super) use ops::{adjust, best_blocks, dot, map, route_groups, route_sigmoid, sigmoid};
+pub(super) use ops::{adjust, best_blocks, dot, map, reroute, route_groups, route_sigmoid, sigmoid};
 
 use super::{
     CpuProgram, cache::store, columns, convolution::convolve, ngrams::embed_ngrams, positions, recurrence::scan,
@@ -90,6 +90,10 @@ fn evaluate(program: &CpuProgram, value: Value, values: &[Vec<f32>], batch: &Bat
             let stacks = program.stacks(experts)?;
             let rows = at(x).chunks(width(x)).zip(at(routes).chunks(width(routes)));
             rows.flat_map(|(x, routes)| ops::mixture(x, routes, &stacks, experts)).collect()
+        }
+        Op::Reroute { routes, table } => {
+            let table = matrix(table)?.row(0);
+            by_row(&|token, out| reroute(row(routes, token), &table, out))
         }
         Op::Gain { x, gain } => at(x).iter().zip(matrix(gain)?.row(0).iter().cycle()).map(|(x, g)| x * g).collect(),
         Op::Map { x, function } => at(x).iter().map(|&x| map(x, function)).collect(),

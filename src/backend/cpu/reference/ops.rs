@@ -185,6 +185,12 @@ pub(crate) fn adjust(products: &mut [f32], adjustment: Adjustment, row: &[f32]) 
 }
 
 /// One token through its experts.
+pub(in crate::backend::cpu) fn reroute(routes: &[f32], table: &[f32], out: &mut [f32]) {
+    for (&[share, expert], out) in routes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
+        *out = [share, table[(expert as usize).min(table.len() - 1)]];
+    }
+}
+
 pub(super) fn mixture(x: &[f32], routes: &[f32], stacks: &Stacks, experts: Experts) -> Vec<f32> {
     let mut sums = vec![0.0; experts.down.rows / experts.count];
     for &[share, number] in routes.as_chunks().0 {

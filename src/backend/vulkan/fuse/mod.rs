@@ -107,7 +107,18 @@ impl Fuser<'_> {
             }
             _ => Some(vec![onto(term, residual, outlet.out)?]),
         });
-        fused.unwrap_or_else(|| vec![self.pointwise(Arithmetic::Add, &[a, b], outlet)])
+        fused.unwrap_or_else(|| vec![self.plain_sum(a, b, outlet)])
+    }
+
+    /// One step also adds up two parts that come from other devices, and adds that to the residual stream.
+    fn plain_sum(&self, a: Value, b: Value, outlet: Outlet) -> Fused {
+        let is_input = |value: Value| matches!(self.graph.node(value).op, Op::Input { .. });
+        match self.private(b) {
+            Some(&Op::Add { a: first, b: second }) if is_input(second) => {
+                self.pointwise(Arithmetic::Add, &[first, second], Outlet { residual: Some(a), ..outlet })
+            }
+            _ => self.pointwise(Arithmetic::Add, &[a, b], outlet),
+        }
     }
 
     /// The steps that have no outlet.

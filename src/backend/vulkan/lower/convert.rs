@@ -54,7 +54,9 @@ impl Lowering<'_> {
     pub(super) fn convert(&mut self, input: &Input, columns: usize, variant: Variant) -> Result<Converted> {
         let (gains, vector_format) = self.gains(input.norm)?;
         let form = match variant {
-            Variant::Integer(_) | Variant::Cooperative(MatrixFormat::Integer, _) => Form::Bytes,
+            Variant::IntegerVector { .. } | Variant::Integer(_) | Variant::Cooperative(MatrixFormat::Integer, _) => {
+                Form::Bytes
+            }
             Variant::Cooperative(format, _) => Form::Halves { for_half_sums: format == MatrixFormat::Half },
             // The mat-vec kernel norms as it reads, but does so again for every row. For a prompt once is cheaper.
             _ if input.norm.is_some() && self.tokens > MAX_VECTOR_TOKENS => Form::Singles,

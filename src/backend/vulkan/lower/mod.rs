@@ -5,6 +5,7 @@ mod blocks;
 mod cache;
 mod convert;
 mod convolution;
+mod in_place;
 mod mixture;
 mod pieces;
 mod pointwise;
@@ -62,7 +63,7 @@ pub(super) fn lower(
         hardware,
         choose,
         layout: &layout,
-        in_place: inputs_in_place(graph, bindings)?,
+        in_place: in_place::find(graph, bindings)?,
         sorted_for: None,
         converted: None,
         commands: Vec::new(),
@@ -84,7 +85,10 @@ pub(super) fn lower(
         }
     }
     for (&value, output) in graph.outputs().iter().zip(&bindings.outputs) {
-        it.commands.push(Command::Copy(Transfer::new(it.value(value)?, output)?));
+        let result = it.value(value)?;
+        if !result.overlaps(output) {
+            it.commands.push(Command::Copy(Transfer::new(result, output)?));
+        }
     }
 
     let mut header = vec![0; layout.header_bytes];
@@ -95,19 +99,6 @@ pub(super) fn lower(
         }
     }
     Ok(Lowered { commands: it.commands, header, step: layout.step.clone() })
-}
-
-/// The inputs that need no copy in the scratch: a single sum reads each once, even across a bus.
-fn inputs_in_place(graph: &Graph, bindings: &Bindings) -> Result<BTreeMap<Value, Buffer>> {
-    let (readers, mut in_place) = (graph.readers(), BTreeMap::new());
-    let sums = graph.nodes().iter().filter(|node| matches!(node.op, Op::Add { .. }));
-    for value in sums.flat_map(|node| node.op.inputs()).filter(|value| readers[value.index()] == 1) {
-        let Op::Input { slot } = graph.node(value).op else { continue };
-        if bindings.inputs[slot].offset().is_multiple_of(BUFFER_ALIGNMENT) {
-            in_place.insert(value, bindings.inputs[slot].slice(0, 4 * bindings.tokens * graph.width(value))?);
-        }
-    }
-    Ok(in_place)
 }
 
 /// So many `spans` of `tokens` tokens each.
@@ -128,6 +119,7 @@ struct Lowering<'a> {
     hardware: Hardware,
     choose: &'a mut dyn FnMut(Problem) -> Variant,
     layout: &'a Layout,
+    /// The inputs and outputs that have no copy in the scratch.
     in_place: BTreeMap<Value, Buffer>,
     /// The size of the tiles that the current mixture's picks have been sorted into.
     sorted_for: Option<usize>,
@@ -152,7 +144,7 @@ impl Lowering<'_> {
     }
 
     fn value(&self, value: Value) -> Result<Buffer> {
-        self.in_place.get(&value).map_or_else(|| self.scratch(&self.layout.values[&value]), |input| Ok(input.clone()))
+        self.in_place.get(&value).map_or_else(|| self.scratch(&self.layout.values[&value]), |it| Ok(it.clone()))
     }
 
     /// The step fills the slot of a value that a kernel does without.

@@ -10,7 +10,7 @@ use crate::{
             steps::Router,
         },
     },
-    graph::Weight,
+    graph::{Value, Weight},
 };
 
 /// One of one, as `route` takes groups.
@@ -35,6 +35,14 @@ impl Lowering<'_> {
             .with(Constant::KeptGroups, kept_groups);
         let inputs = vec![self.value(router.logits)?, vector];
         self.push(Dispatch::new(kernel, workgroups, parameters![self.tokens], inputs, vec![routes]));
+        Ok(())
+    }
+
+    pub(super) fn reroute(&mut self, routes: Value, table: Weight, out: Buffer) -> Result<()> {
+        let picks = self.tokens * self.graph.picks(routes);
+        let (kernel, groups) = self.per_item("reroute", picks);
+        let inputs = vec![self.value(routes)?, self.vector(Some(table))?.0];
+        self.push(Dispatch::new(kernel, groups, parameters![picks, table.columns], inputs, vec![out]));
         Ok(())
     }
 

@@ -30,15 +30,18 @@ impl Lowering<'_> {
                 .with(Constant::Depth, 1 + u32::from(in_bytes)),
             tile_pairs: tile_pairs as usize,
             tile_tokens: tile_tokens as usize,
-            can_split: !matches!(variant, Variant::Vector { .. }),
+            can_split: !matches!(variant, Variant::Vector { .. } | Variant::IntegerVector { .. }),
+        };
+        let in_teams = |workgroup: u32, lanes: u32| {
+            Kernel::new(variant.shader(), workgroup).with(Constant::Lanes, lanes).in_subgroups(self.hardware.subgroup)
         };
         match (variant, self.hardware.matrices) {
             (Variant::Vector { workgroup, lanes, pairs, tokens, prefetch }, _) => {
-                let kernel = Kernel::new(variant.shader(), workgroup)
-                    .with(Constant::Lanes, lanes)
-                    .in_subgroups(self.hardware.subgroup)
-                    .with(Constant::Prefetch, prefetch);
+                let kernel = in_teams(workgroup, lanes).with(Constant::Prefetch, prefetch);
                 shape(kernel, [pairs, tokens], [workgroup / lanes * pairs, tokens])
+            }
+            (Variant::IntegerVector { workgroup, lanes, pairs, tokens }, _) => {
+                shape(in_teams(workgroup, lanes), [pairs, tokens], [workgroup / lanes * pairs, tokens])
             }
             (Variant::Tiled(tile) | Variant::Integer(tile), _) => {
                 let kernel = Kernel::new(variant.shader(), tile.workgroup());

@@ -49,6 +49,7 @@ impl Lowering<'_> {
             Op::RouteGroups { x, bias, normalise, groups, kept_groups, .. } => {
                 self.route(Router { logits: x, normalise }, bias, [kept_groups, groups], out)?
             }
+            Op::Reroute { routes, table } => self.reroute(routes, table, out)?,
             Op::Reduce { x, each, times } => self.reduce(x, [each, times], out)?,
             Op::MatMulHeads { x, weight, heads } => self.product_by_head(x, weight, heads, out)?,
             Op::SelectBlocks(select) => self.select_blocks(select, out)?,
