@@ -3,6 +3,7 @@
 // Scores are not negative, so their bits sort as they do. The lowest score to take is found a byte at a time, by
 // counting. Then each invocation writes what it finds in its own run of blocks.
 #version 450
+#extension GL_KHR_memory_scope_semantics : require
 #include "include/common.glsl"
 
 PARAMETERS(uint first_token; uint stride; uint count;);
@@ -28,7 +29,8 @@ void main() {
         barrier();
         for (uint block = own; block < finished; block += WORKGROUP) {
             const uint digits = (scores[row + block] ^ lowest) >> shift;
-            if (digits < 256) atomicAdd(histogram[digits], 1);
+            if (digits >= 256) continue;
+            atomicAdd(histogram[digits], 1u, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
         }
         barrier();
         if (own == 0) {

@@ -3,7 +3,7 @@
 //! **None of this is part of the interface.** Any release may change or remove it.
 
 use crate::{
-    ChatPrompt, Engine, LoadOptions, Model, ModelInfo, Request, Result, Session, Source, Tokenizer,
+    ChatPrompt, Engine, LoadOptions, Model, ModelFile, ModelInfo, Request, Result, Session, Source, Tokenizer,
     backend::cpu::CpuBackend, tune::speeds,
 };
 pub use crate::{
@@ -44,6 +44,14 @@ pub fn token_bytes(tokenizer: &Tokenizer, token: u32) -> &[u8] {
 
 pub fn verify(model: &Model, source: impl Into<Source>) -> Result<()> {
     model.verify(source)
+}
+
+pub fn prediction_logits(model: &Model, tokens: &[u32]) -> Result<Vec<f32>> {
+    model.prediction_logits(tokens)
+}
+
+pub fn adopt_block(file: &mut ModelFile, source: impl Into<Source>) -> bool {
+    file.adopt_block(source.into())
 }
 
 pub fn decode_bytes(info: &ModelInfo) -> usize {

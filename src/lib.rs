@@ -36,6 +36,7 @@ mod api;
 mod arch;
 pub mod backend;
 mod cache;
+mod draft;
 mod engine;
 mod error;
 mod exec;
@@ -63,10 +64,10 @@ pub use api::{
     Canceller, Engine, EngineOptions, Generation, Model, ModelFile, ModelInfo, Session, SplitTrial, tune_split,
 };
 pub use arch::{RopeOptions, RopeScaling};
-pub use engine::{EngineStats, Event, Request, RequestId};
+pub use engine::{DraftStats, EngineStats, Event, Request, RequestId};
 pub use error::{Error, Result};
 pub use host::{HostRegion, ReadGuard, WriteGuard};
-pub use options::{Devices, HostCompute, LoadMode, LoadOptions, PinMode, SplitMode};
+pub use options::{Devices, HostCompute, LoadMode, LoadOptions, PinMode, Speculation, SplitMode};
 pub use plan::{DevicePlan, Plan, Rung, SpeedEstimate};
 pub use progress::{OnProgress, Progress};
 pub use quant::DType;

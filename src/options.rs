@@ -41,6 +41,12 @@ pub struct LoadOptions {
     pub sessions: usize,
     /// How many sequences an [`Engine`](crate::Engine) runs at once. They share the context's positions. By default one.
     pub parallel: usize,
+    /// Where an engine gets tokens to check beside the next one. By default nowhere, since the plan must leave room
+    /// for that, and a [`Session`](crate::Session) has no use for it.
+    pub speculation: Speculation,
+    /// Plans and warms up for an engine, even with one sequence and no drafts.
+    #[doc(hidden)]
+    pub for_engine: bool,
     /// Tokens of a prompt in one step. By default 512, or fewer if that does not fit, or up to 4,096 where
     /// weights are streamed.
     pub batch: Option<usize>,
@@ -80,6 +86,8 @@ impl Default for LoadOptions {
             context: None,
             sessions: 1,
             parallel: 1,
+            speculation: Speculation::None,
+            for_engine: false,
             batch: None,
             cache_type: CacheType::default(),
             vram_budget: Vec::new(),
@@ -191,6 +199,23 @@ pub enum HostCompute {
     Gpu,
     /// The processor.
     Cpu,
+}
+
+/// Where an [`Engine`](crate::Engine) gets drafts: guesses at the next few tokens, which one pass then checks.
+/// They change how fast a reply comes, and not what it says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// A pass gives each sequence one token.
+    #[default]
+    None,
+    /// `Ngram`, beside the model of [`ModelFile::set_draft`](crate::ModelFile::set_draft) if there is one, or else
+    /// beside `Mtp` where that can be had without slowing the model down.
+    Auto,
+    /// What followed the last few tokens earlier in the prompt or the reply.
+    Ngram,
+    /// The model's own prediction block. Loading fails without one.
+    Mtp,
 }
 
 macro_rules! display_in_lowercase {

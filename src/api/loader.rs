@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use super::drafter::AllocatedDrafter;
 use crate::{
     Error, HostCompute, LoadMode, LoadOptions, Plan, Result, Rung,
     backend::Backend,
@@ -11,7 +12,7 @@ use crate::{
     host::os,
     load::{self, Homes, Pinning, Routes},
     network::Network,
-    plan::{self, DeviceBudget, HostBudget, Machine, Placement},
+    plan::{self, DeviceBudget, Drafter, HostBudget, Machine, Placement},
     source::Part,
     threads,
     tune::{self, HostChoice, SplitGain},
@@ -25,14 +26,31 @@ const REPLANS: usize = 6;
 const HEADROOM_SHARE: usize = 20;
 const MOST_HEADROOM: usize = 768 * MIB;
 
+/// What is to be loaded.
+pub(crate) struct Order<'a> {
+    pub network: &'a Arc<Network>,
+    pub parts: &'a [Part],
+    /// With the parts that it is read from.
+    pub drafter: Option<(Drafter, &'a [Part])>,
+}
+
+pub(crate) struct Delivered {
+    pub model: LoadedModel,
+    pub drafter: Option<LoadedModel>,
+    pub plan: Plan,
+    /// The first executor, if the options ask to warm it up.
+    pub first: Option<Executor>,
+}
+
 /// `caps` are limits for the first devices, beyond those of the options.
 fn place<'a>(
-    network: &Arc<Network>,
-    parts: &'a [Part],
+    order: &Order<'a>,
     backends: &[Arc<dyn Backend>],
     caps: &[usize],
     options: &LoadOptions,
 ) -> Result<(Placement, Routes<'a>)> {
+    let Order { network, parts, .. } = *order;
+    let drafter = order.drafter.as_ref().map(|(drafter, _)| drafter);
     let budgets = &options.vram_budget;
     let devices = backends.len();
     require!(
@@ -59,13 +77,13 @@ fn place<'a>(
     let mut machine =
         Machine { devices: budgets.collect(), host, tensor_split_gain: SplitGain::new(network, backends).get() };
     let _span = tracing::info_span!("plan").entered();
-    let mut placement = plan::place(network, &machine, options)?;
+    let mut placement = plan::place(network, drafter, &machine, options)?;
     // Measuring takes a second, so it waits until it is known to matter.
     if placement.wants_speeds {
         let speeds = tune::speeds::measure(backends, options.measuring.as_ref())?;
         if speeds.iter().any(Option::is_some) {
             machine.devices.iter_mut().zip(speeds).for_each(|(device, speeds)| device.speeds = speeds);
-            placement = plan::place(network, &machine, options)?;
+            placement = plan::place(network, drafter, &machine, options)?;
         }
     }
     routes.keep(placement.devices.iter().map(|placed| placed.device));
@@ -73,13 +91,9 @@ fn place<'a>(
 }
 
 /// What a load would come to, as far as that can be told without allocating.
-pub(crate) fn predict(
-    network: &Arc<Network>,
-    parts: &[Part],
-    backends: &[Arc<dyn Backend>],
-    options: &LoadOptions,
-) -> Result<Plan> {
-    let (placement, routes) = place(network, parts, backends, &[], options)?;
+pub(crate) fn predict(order: &Order<'_>, backends: &[Arc<dyn Backend>], options: &LoadOptions) -> Result<Plan> {
+    let Order { network, parts, .. } = *order;
+    let (placement, routes) = place(order, backends, &[], options)?;
     let mut pinning = Pinning::new(options.pin, &placement);
     let mut computes = Vec::new();
     let mut in_view = Vec::new();
@@ -107,26 +121,21 @@ fn reading(placement: &Placement, routes: &Routes<'_>, mapped: usize) -> (LoadMo
     (if mapped > 0 { LoadMode::Mmap } else { routes.mode }, mapped + tables)
 }
 
-/// Returns the first executor too, if the options ask to warm it up.
-pub(crate) fn load(
-    network: &Arc<Network>,
-    parts: &[Part],
-    backends: &[Arc<dyn Backend>],
-    options: &LoadOptions,
-) -> Result<(LoadedModel, Plan, Option<Executor>)> {
+pub(crate) fn load(order: &Order<'_>, backends: &[Arc<dyn Backend>], options: &LoadOptions) -> Result<Delivered> {
     let _span = tracing::info_span!("load").entered();
-    require!(parts.iter().all(|part| !part.is_preview), "a preview cannot be loaded; download the model first");
+    let mut parts = order.parts.iter().chain(order.drafter.iter().flat_map(|(_, parts)| *parts));
+    require!(parts.all(|part| !part.is_preview), "a preview cannot be loaded; download the model first");
     let (mut caps, mut refusals) = (vec![usize::MAX; backends.len()], Vec::new());
     // Another program may take memory between the plan and the allocations. Nothing has been read by then.
-    let (mut routes, Allocated { model, cargo, mut first }) = loop {
-        let placed = place(network, parts, backends, &caps, options);
+    let (mut routes, Allocated { model, cargo, mut first, drafter }) = loop {
+        let placed = place(order, backends, &caps, options);
         let (placement, mut routes) = placed.map_err(|error| match error {
             // The device's refusal is the cause, and not the smaller budget that followed from it.
             Error::DoesNotFit { .. } => refusals.pop().unwrap_or(error),
             other => other,
         })?;
         let planned = Vec::from_iter(placement.devices.iter().map(|placed| (placed.device, placed.device_bytes())));
-        let error = match allocate(network, placement, &mut routes, options) {
+        let error = match allocate(order, placement, &mut routes, options) {
             Ok(allocated) => break (routes, allocated),
             Err(error) => error,
         };
@@ -146,21 +155,22 @@ pub(crate) fn load(
         || first.as_mut().zip(options.warm_up).map_or(Ok(()), |(executor, prompt)| executor.warm_up(prompt)),
     )?;
     let plan = report(&model, routes);
-    Ok((model, plan, first))
+    Ok(Delivered { drafter: drafter.map(AllocatedDrafter::deliver).transpose()?, model, plan, first })
 }
 
-struct Allocated {
+struct Allocated<'a> {
     model: LoadedModel,
     cargo: load::Cargo,
     first: Option<Executor>,
+    drafter: Option<AllocatedDrafter<'a>>,
 }
 
-fn allocate(
-    network: &Arc<Network>,
+fn allocate<'a>(
+    order: &Order<'a>,
     placement: Placement,
     routes: &mut Routes<'_>,
     options: &LoadOptions,
-) -> Result<Allocated> {
+) -> Result<Allocated<'a>> {
     // Activations are too few for their imports to cost anything, whatever becomes of the weights'.
     let imports = routes.rungs.iter().map(|(rung, _)| *rung != Rung::Staged).collect();
     let Homes { weights, cargo, warning } = Homes::find(&placement, routes, options.pin)?;
@@ -173,10 +183,12 @@ fn allocate(
         }
     });
     let host_choices = host_choices.collect::<Result<_>>()?;
-    let model = LoadedModel { network: network.clone(), placement, weights, imports, host_choices, cpu };
+    let model = LoadedModel { network: order.network.clone(), placement, weights, imports, host_choices, cpu };
+    let drafter =
+        order.drafter.as_ref().map_or(Ok(None), |(_, parts)| AllocatedDrafter::new(&model, parts, options))?;
     let first = options.warm_up.map(|_| Executor::new(&model, model.placement.sizes.planned())).transpose()?;
     model.placement.warnings.iter().chain(&warning).for_each(|warning| tracing::warn!("{warning}"));
-    Ok(Allocated { model, cargo, first })
+    Ok(Allocated { model, cargo, first, drafter })
 }
 
 fn report(model: &LoadedModel, routes: Routes<'_>) -> Plan {

@@ -1,6 +1,7 @@
 //! What a program uses: models, sessions and engines. It only joins the parts below it.
 
 mod cancel;
+mod drafter;
 mod engine;
 mod generate;
 mod inspection;

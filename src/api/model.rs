@@ -4,9 +4,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::loader;
+use super::{
+    drafter::{self, Block, DraftFile},
+    loader::{self, Delivered, Order},
+};
 use crate::{
-    Engine, EngineOptions, LoadOptions, Plan, Result, RopeOptions, Sampling, Session, Source, Tokenizer, arch,
+    Engine, EngineOptions, LoadOptions, Plan, Result, RopeOptions, Sampling, Session, Source, Speculation, Tokenizer,
+    arch,
     backend::Backend,
     error::require,
     exec::{Executor, LoadedModel},
@@ -28,6 +32,9 @@ pub struct ModelFile {
     sampling: Sampling,
     embedder: Embedder,
     tokenizer: LazyTokenizer,
+    rope: RopeOptions,
+    block: Block,
+    draft: Option<DraftFile>,
 }
 
 opaque_debug!(ModelFile);
@@ -48,8 +55,24 @@ impl ModelFile {
         let network = Arc::new(arch::build(&index, rope)?);
         let sampling = Sampling::recommended(&index);
         let embedder = Embedder::read(&index, network.architecture)?;
+        let block = Block::read(&index, rope);
         let tokenizer = LazyTokenizer::new(index.metadata, index.folder);
-        Ok(Self { network, parts: index.parts, sampling, embedder, tokenizer })
+        Ok(Self { network, parts: index.parts, sampling, embedder, tokenizer, rope: rope.clone(), block, draft: None })
+    }
+
+    /// Has this draft for the model, as far as [`LoadOptions::speculation`] allows: a smaller model with the same
+    /// vocabulary, or a file with the model's prediction block. The two are planned and loaded together.
+    pub fn set_draft(&mut self, source: impl Into<Source>) -> Result<()> {
+        let index = arch::read_index(source.into().open()?)?;
+        self.draft = Some(DraftFile::new(index, &self.rope, &self.network, &self.tokenizer)?);
+        Ok(())
+    }
+
+    /// The same, but only if it has a prediction block for this model, and the model has none. Returns whether so.
+    pub(crate) fn adopt_block(&mut self, source: Source) -> bool {
+        !self.block.is_usable()
+            && self.set_draft(source).is_ok()
+            && self.draft.take_if(|it| it.is_whole_model()).is_none()
     }
 
     /// The sampling that the model's files recommend, and the defaults where they are silent.
@@ -75,7 +98,7 @@ impl ModelFile {
 
     /// What [`load`](Self::load) would do.
     pub fn plan(&self, options: &LoadOptions) -> Result<Plan> {
-        loader::predict(&self.network, &self.parts, &options.open_devices()?, options)
+        loader::predict(&self.order(options)?, &options.open_devices()?, options)
     }
 
     /// Puts the weights on the devices.
@@ -87,10 +110,16 @@ impl ModelFile {
         &self.network
     }
 
+    fn order(&self, options: &LoadOptions) -> Result<Order<'_>> {
+        let drafter = drafter::choose(options.speculation, &self.block, &self.parts, self.draft.as_ref())?;
+        Ok(Order { network: &self.network, parts: &self.parts, drafter })
+    }
+
     fn load_on(self, backends: &[Arc<dyn Backend>], options: &LoadOptions) -> Result<Model> {
-        let (model, plan, first) = loader::load(&self.network, &self.parts, backends, options)?;
+        let Delivered { model, drafter, plan, first } = loader::load(&self.order(options)?, backends, options)?;
         let Self { tokenizer, embedder, .. } = self;
-        Ok(Model(Arc::new(Loaded { model, plan, tokenizer, embedder, first: Mutex::new(first) })))
+        let speculation = options.speculation;
+        Ok(Model(Arc::new(Loaded { model, drafter, speculation, plan, tokenizer, embedder, first: Mutex::new(first) })))
     }
 }
 
@@ -142,6 +171,8 @@ pub struct Model(Arc<Loaded>);
 
 struct Loaded {
     model: LoadedModel,
+    drafter: Option<LoadedModel>,
+    speculation: Speculation,
     plan: Plan,
     tokenizer: LazyTokenizer,
     embedder: Embedder,
@@ -165,10 +196,19 @@ impl Model {
     /// Starts an engine, which runs up to [`LoadOptions::parallel`] sequences at once. In the plan it takes the
     /// place of one session.
     pub fn engine(&self, options: &EngineOptions) -> Result<Engine> {
-        Ok(Engine::new(self.clone(), self.executor(Sizes::for_engine)?, options))
+        let executor = self.executor(Sizes::for_engine)?;
+        Ok(Engine::new(self.clone(), executor, self.draft_executor()?, options))
     }
 
-    fn executor(&self, layout: fn(Sizes) -> StateLayout) -> Result<Executor> {
+    pub(super) fn speculation(&self) -> Speculation {
+        self.0.speculation
+    }
+
+    pub(super) fn draft_executor(&self) -> Result<Option<Executor>> {
+        self.0.drafter.as_ref().map(|drafter| Executor::new(drafter, drafter.placement.sizes.for_engine())).transpose()
+    }
+
+    pub(super) fn executor(&self, layout: fn(Sizes) -> StateLayout) -> Result<Executor> {
         let layout = layout(self.0.model.placement.sizes);
         let suits = |first: &Executor| (first.layout.is_paged, first.layout.slots) == (layout.is_paged, layout.slots);
         // One that does not suit is dropped here, which makes room for the new one.

@@ -225,7 +225,7 @@ impl Session {
     fn pass(&self, positions: Range<usize>, wanted: Wanted) -> Pass {
         let pages = (0..positions.end.div_ceil(self.executor.layout.page_rows()) as u32).collect();
         let span = Span { position: positions.start, rows: positions.len(), pages, slot: 0 };
-        Pass { moves: Vec::new(), batch: Batch { tokens: self.tokens[positions].to_vec(), spans: vec![span] }, wanted }
+        Pass::new(Vec::new(), Batch { tokens: self.tokens[positions].to_vec(), spans: vec![span] }, wanted)
     }
 
     fn tell_logits(&mut self, rows: usize, listener: Listener<'_>) -> Result<()> {

@@ -19,6 +19,7 @@ mod ngrams;
 mod norms;
 mod olmoe;
 mod phi3;
+mod prediction;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -34,6 +35,7 @@ mod tensors;
 use std::sync::Arc;
 
 use net::Net;
+pub(crate) use prediction::build as build_prediction_block;
 pub use rope_options::{RopeOptions, RopeScaling};
 
 use crate::{

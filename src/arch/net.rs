@@ -172,10 +172,15 @@ impl<'a> Net<'a> {
         Ok(cap.map_or(logits, |cap| self.graph.map(logits, Function::SoftCap(cap as f32))))
     }
 
-    pub fn finish(mut self) -> Result<Network> {
-        let Settings { architecture, metadata, .. } = self.settings;
+    pub fn finish(self) -> Result<Network> {
         self.settings.refuse_unread()?;
-        self.tensors.report_unused(architecture)?;
+        self.tensors.report_unused(self.settings.architecture)?;
+        self.into_network()
+    }
+
+    /// For what is only a part of its file.
+    pub fn into_network(mut self) -> Result<Network> {
+        let Settings { architecture, metadata, .. } = self.settings;
         self.end_section();
         let trained_context = self.config.context.max(self.stretched_context);
         let build = |graph| Network::new(architecture, graph, self.sections, self.tensors.origins, trained_context);

@@ -21,18 +21,21 @@ pub(super) fn build(net: &mut Net<'_>) -> Result<Value> {
     let angles = net.angles(10_000.0)?;
     let mut x = net.embed()?;
 
-    for layer in 0..net.config.layers {
-        net.begin_layer(layer)?;
-
-        let h = net.norm(x, "attn_norm")?;
-        let h = if net.has("ssm_out") { delta_net(net, h, Activation::Silu)? } else { attention(net, h, angles)? };
-        x = net.residual(x, h);
-
-        let h = net.norm(x, "post_attention_norm")?;
-        let h = if net.has_experts()? { experts(net, h)? } else { net.feed_forward(h, Activation::Silu)? };
-        x = net.residual(x, h);
+    for number in 0..net.config.layers {
+        net.begin_layer(number)?;
+        x = layer(net, x, angles)?;
     }
     net.logits(x)
+}
+
+pub(super) fn layer(net: &mut Net<'_>, x: Value, angles: Value) -> Result<Value> {
+    let h = net.norm(x, "attn_norm")?;
+    let h = if net.has("ssm_out") { delta_net(net, h, Activation::Silu)? } else { attention(net, h, angles)? };
+    let x = net.residual(x, h);
+
+    let h = net.norm(x, "post_attention_norm")?;
+    let h = if net.has_experts()? { experts(net, h)? } else { net.feed_forward(h, Activation::Silu)? };
+    Ok(net.residual(x, h))
 }
 
 fn attention(net: &mut Net<'_>, h: Value, angles: Value) -> Result<Value> {
@@ -103,8 +106,20 @@ pub(super) const FOLDERS: &[Naming] = &[
     },
 ];
 
-const FOLDER: Naming =
-    Naming { settings: &[SETTINGS, EXPERT_SETTINGS], tensors: &[TENSORS], defaults, ..Naming::USUAL };
+const FOLDER: Naming = Naming {
+    settings: &[SETTINGS, EXPERT_SETTINGS],
+    tensors: &[TENSORS, PREDICTION_TENSORS],
+    defaults,
+    ..Naming::USUAL
+};
+
+/// Those of the prediction block that are not in its layer.
+const PREDICTION_TENSORS: Names = &[
+    ("mtp.fc", "mtp.nextn.eh_proj"),
+    ("mtp.pre_fc_norm_embedding", "mtp.nextn.enorm"),
+    ("mtp.pre_fc_norm_hidden", "mtp.nextn.hnorm"),
+    ("mtp.norm", "mtp.nextn.shared_head_norm"),
+];
 
 pub(super) fn defaults() -> Json {
     json!({

@@ -25,10 +25,19 @@ pub(crate) enum Unit {
 /// To be carried out in order, before the next pass.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Move {
-    Save { from: Unit, key: Key },
-    Restore { key: Key, to: Unit },
+    Save {
+        from: Unit,
+        key: Key,
+    },
+    Restore {
+        key: Key,
+        to: Unit,
+    },
     Forget(Key),
     ForgetAll,
+    /// Keeps a copy of this slot's recurrent states on their devices, and puts that back.
+    Checkpoint(usize),
+    Rollback(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -166,12 +175,14 @@ impl PrefixCache {
         Some(Lease { slot, pages, reused: path.len() * page_rows, matched, path, reply_snapshot: None })
     }
 
-    /// Gives `lease` room for `tokens`, one more at most than it has. Returns whether there is any.
-    pub fn grow(&mut self, lease: &mut Lease, tokens: usize) -> bool {
-        if lease.pages.len() * self.capacity.page_rows >= tokens {
-            return true;
+    /// Gives `lease` room for `tokens`, as far as that leaves `spare` pages to others. Returns whether it has it.
+    pub fn grow(&mut self, lease: &mut Lease, tokens: usize, spare: usize) -> bool {
+        while lease.pages.len() * self.capacity.page_rows < tokens {
+            let has_enough = self.free_pages() + self.idle_pages() > spare;
+            let Some(page) = has_enough.then(|| self.take_page()).flatten() else { return false };
+            lease.pages.push(page);
         }
-        self.take_page().map(|page| lease.pages.push(page)).is_some()
+        true
     }
 
     /// Offers the full pages of the `computed` tokens to others. Their passes need only have been submitted.

@@ -1,9 +1,11 @@
 //! Requests, and which of them go into each pass. Nothing here touches a device.
 
+mod pass;
 mod request;
 mod scheduler;
 #[cfg(test)]
 mod tests;
 
-pub use request::{EngineStats, Event, Request, RequestId};
-pub(crate) use scheduler::{Entry, Scheduled, Scheduler};
+pub(crate) use pass::{Entry, Opening, Scheduled};
+pub use request::{DraftStats, EngineStats, Event, Request, RequestId};
+pub(crate) use scheduler::{Drafting, Scheduler};

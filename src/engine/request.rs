@@ -102,7 +102,35 @@ pub enum Event {
         stop_string: Option<String>,
         /// For [`StopReason::Failed`].
         error: Option<Error>,
+        /// How many passes its reply took.
+        drafts: DraftStats,
     },
+}
+
+/// What drafts, and the tokens that a grammar forces, did for a reply.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DraftStats {
+    /// The passes that gave it tokens.
+    pub passes: usize,
+    /// Those tokens.
+    pub tokens: usize,
+    /// Tokens that were drafted.
+    pub drafted: usize,
+    /// Those of them that were right.
+    pub accepted: usize,
+}
+
+impl DraftStats {
+    /// One, without drafts. `None` before the first token.
+    pub fn tokens_a_pass(&self) -> Option<f64> {
+        (self.passes > 0).then(|| self.tokens as f64 / self.passes as f64)
+    }
+
+    /// The share of the drafted tokens that were right, if there were any.
+    pub fn acceptance(&self) -> Option<f64> {
+        (self.drafted > 0).then(|| self.accepted as f64 / self.drafted as f64)
+    }
 }
 
 impl Event {

@@ -3,13 +3,11 @@
 //! The cache is updated as a pass is scheduled, and not when it ends. Devices take passes in order, so a later
 //! one finds whatever an earlier one is to write.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{EngineStats, RequestId};
+use super::{EngineStats, Entry, Opening, RequestId, Scheduled};
 use crate::{
+    Result,
     backend::{Batch, Span},
     cache::{Capacity, Lease, Move, PrefixCache},
 };
@@ -29,6 +27,16 @@ pub(crate) struct Scheduler {
     /// The decoding sequences are shared among so many passes, which different devices then work on at once.
     stages: usize,
     passes: u64,
+    drafting: Drafting,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Drafting {
+    /// The most tokens in a draft. Sequences get their pages so far ahead.
+    pub longest: usize,
+    /// Whether a rejected draft spoils a slot. That is then rolled back, and the pass's right tokens are computed
+    /// again at the start of the sequence's next span.
+    pub is_recurrent: bool,
 }
 
 struct Sequence {
@@ -47,33 +55,27 @@ struct Sequence {
     /// As of when it first ran.
     reused: Option<usize>,
     last_pass: u64,
+    /// These three hold for as long as it keeps its slot.
+    has_started: bool,
+    has_drawn: bool,
+    needs_rollback: bool,
 }
 
 impl Sequence {
     fn uncomputed(&self) -> usize {
         self.tokens.len() - self.computed
     }
-}
 
-/// One pass.
-pub(crate) struct Scheduled {
-    pub moves: Vec<Move>,
-    pub batch: Batch,
-    /// For each span.
-    pub entries: Vec<Entry>,
-}
-
-pub(crate) struct Entry {
-    pub request: RequestId,
-    pub positions: Range<usize>,
-    /// Whether it reaches the end of its sequence, so that the next token is drawn from its last row.
-    pub draws: bool,
+    /// Whether it is past its prompt. It may still have several tokens to compute: forced ones, or a rolled back span.
+    fn is_decoding(&self) -> bool {
+        self.has_drawn || self.uncomputed() <= 1
+    }
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity, batch: usize, stages: usize) -> Self {
+    pub fn new(capacity: Capacity, batch: usize, stages: usize, drafting: Drafting) -> Self {
         let cache = PrefixCache::new(capacity);
-        Self { cache, waiting: BTreeMap::new(), running: BTreeMap::new(), batch, stages, passes: 0 }
+        Self { cache, waiting: BTreeMap::new(), running: BTreeMap::new(), batch, stages, passes: 0, drafting }
     }
 
     /// `tokens` are at least one, and no more than the pool holds.
@@ -90,6 +92,9 @@ impl Scheduler {
             awaits_token: false,
             reused: None,
             last_pass: 0,
+            has_started: false,
+            has_drawn: false,
+            needs_rollback: false,
         };
         self.waiting.insert(id, sequence);
     }
@@ -117,7 +122,20 @@ impl Scheduler {
         if let Some(sequence) = running.or(self.waiting.get_mut(&id)) {
             sequence.tokens.push(token);
             sequence.awaits_token = false;
+            sequence.has_drawn = true;
         }
+    }
+
+    /// Keeps the rows of the first `accepted` tokens of an entry's draft, which have been pushed, and no others.
+    pub fn settle(&mut self, entry: &Entry, accepted: usize) {
+        let Some((sequence, lease)) = self.running.get_mut(&entry.request).filter(|_| !entry.draft.is_empty()) else {
+            return;
+        };
+        // Pages and rings need nothing: what lies beyond a sequence's end is overwritten before it is read.
+        let end = entry.positions.end + accepted;
+        sequence.needs_rollback = self.drafting.is_recurrent && accepted < entry.draft.len();
+        sequence.computed = if sequence.needs_rollback { entry.positions.start } else { end };
+        self.cache.publish(lease, &sequence.tokens[..end]);
     }
 
     /// After a failed pass nothing is known of any page, so every sequence starts again.
@@ -141,11 +159,19 @@ impl Scheduler {
     }
 
     /// The next pass, which must be submitted. `None` if every sequence waits for a token or for room.
-    pub fn schedule(&mut self) -> Option<Scheduled> {
+    ///
+    /// Unless the pass has a prompt, `draft` is asked for a draft for each opening, and told the rows of the pass.
+    pub fn schedule(
+        &mut self,
+        draft: impl FnOnce(&[Opening<'_>], usize) -> Result<Vec<Vec<u32>>>,
+    ) -> Result<Option<Scheduled>> {
         self.admit();
-        let mut chosen = Vec::from_iter(self.choose_decoding().into_iter().map(|id| (id, 1)));
-        let mut room = self.batch - chosen.len();
-        for (&id, (sequence, _)) in self.running.iter().filter(|(_, (sequence, _))| sequence.uncomputed() > 1) {
+        // A model that drafts hears of a pass's moves only after it, and so may use only pages from earlier passes.
+        let leased = BTreeMap::from_iter(self.running.iter().map(|(&id, (_, lease))| (id, lease.pages.len())));
+        let mut chosen = self.choose_decoding();
+        let decoding = chosen.len();
+        let mut room = self.batch - chosen.iter().map(|(_, rows)| rows).sum::<usize>();
+        for (&id, (sequence, _)) in self.running.iter().filter(|(_, (sequence, _))| !sequence.is_decoding()) {
             let next_snapshot =
                 sequence.snapshots.range(sequence.computed + 1..).next().filter(|_| self.cache.takes_snapshots());
             let end = next_snapshot.copied().unwrap_or(sequence.tokens.len());
@@ -154,36 +180,89 @@ impl Scheduler {
             room -= rows;
         }
         if chosen.is_empty() {
-            return None;
+            return Ok(None);
         }
+
+        let may_draft = chosen.len() == decoding && self.drafting.longest > 0;
+        let openings =
+            chosen.iter().filter(|_| may_draft).filter_map(|&(id, rows)| self.opening(id, rows, leased[&id]));
+        let openings = Vec::from_iter(openings);
+        let drafts = if openings.is_empty() { Vec::new() } else { draft(&openings, self.batch - room)? };
+        let mut drafts = BTreeMap::from_iter(openings.iter().map(|opening| opening.request).zip(drafts));
+        let mut spans =
+            Vec::from_iter(chosen.into_iter().map(|(id, rows)| (id, rows, drafts.remove(&id).unwrap_or_default())));
+        // Each order of lengths is another program.
+        spans[..decoding].sort_by_key(|(_, rows, draft)| rows + draft.len());
+        for (id, _, draft) in &spans {
+            self.grow_ahead(*id, draft.len());
+        }
+
         // These come before the pass. Those of its own snapshots come before the next.
         let mut pass = Scheduled { moves: self.cache.take_moves(), batch: Batch::default(), entries: Vec::new() };
         self.passes += 1;
-        for (request, rows) in chosen {
-            let (sequence, lease) = self.running.get_mut(&request)?;
-            let positions = sequence.computed..sequence.computed + rows;
-            pass.batch.tokens.extend(&sequence.tokens[positions.clone()]);
-            pass.batch.spans.push(Span {
-                position: positions.start,
-                rows,
-                pages: lease.pages.clone(),
-                slot: lease.slot,
-            });
-            sequence.computed = positions.end;
-            sequence.awaits_token = sequence.uncomputed() == 0;
-            sequence.last_pass = self.passes;
-            self.cache.publish(lease, &sequence.tokens[..positions.end]);
-            if self.cache.takes_snapshots() {
-                let interval = PAGES_BETWEEN_SNAPSHOTS * self.cache.capacity.page_rows;
-                if sequence.snapshots.contains(&positions.end) {
-                    self.cache.snapshot(lease);
-                } else if rows == 1 && positions.end % interval == 0 {
-                    self.cache.move_reply_snapshot(lease);
-                }
-            }
-            pass.entries.push(Entry { request, positions, draws: sequence.awaits_token });
+        spans.into_iter().for_each(|(id, rows, draft)| self.add_span(&mut pass, id, rows, draft));
+        Ok(Some(pass))
+    }
+
+    fn opening(&self, request: RequestId, known_rows: usize, pages: usize) -> Option<Opening<'_>> {
+        let (sequence, lease) = &self.running[&request];
+        let mut end = pages * self.cache.capacity.page_rows;
+        if let Some(interval) = self.reply_snapshot_interval() {
+            // A snapshot is of tokens that are certain, and is not saved before the next pass.
+            let is_being_saved = sequence.computed % interval == 0;
+            end = if is_being_saved { 0 } else { end.min((sequence.computed + 1).next_multiple_of(interval) - 1) };
         }
-        Some(pass)
+        let room = end.saturating_sub(sequence.tokens.len()).min(self.drafting.longest);
+        let is_open = sequence.has_drawn && known_rows == sequence.uncomputed() && room > 0;
+        is_open.then(|| Opening {
+            request,
+            tokens: &sequence.tokens,
+            known_rows,
+            room,
+            slot: lease.slot,
+            pages: &lease.pages,
+        })
+    }
+
+    /// Gets the pages for a draft in the pass after this one, if every other sequence can still have one.
+    fn grow_ahead(&mut self, id: RequestId, drafted: usize) {
+        let spare = self.running.len() - 1;
+        if let Some((sequence, lease)) = self.running.get_mut(&id).filter(|_| self.drafting.longest > 0) {
+            self.cache.grow(lease, sequence.tokens.len() + drafted + 1 + self.drafting.longest, spare);
+        }
+    }
+
+    fn add_span(&mut self, pass: &mut Scheduled, request: RequestId, rows: usize, draft: Vec<u32>) {
+        let interval = self.reply_snapshot_interval();
+        let Some((sequence, lease)) = self.running.get_mut(&request) else { return };
+        let is_decoding = sequence.is_decoding();
+        let positions = sequence.computed..sequence.computed + rows;
+        // After a rollback the checkpoint is still that of the slot.
+        if std::mem::take(&mut sequence.needs_rollback) {
+            pass.moves.push(Move::Rollback(lease.slot));
+        } else if self.drafting.is_recurrent && !draft.is_empty() {
+            pass.moves.push(Move::Checkpoint(lease.slot));
+        }
+        pass.batch.tokens.extend(sequence.tokens[positions.clone()].iter().chain(&draft));
+        let pages = lease.pages.clone();
+        pass.batch.spans.push(Span { position: positions.start, rows: rows + draft.len(), pages, slot: lease.slot });
+        sequence.computed = positions.end;
+        sequence.awaits_token = sequence.uncomputed() == 0;
+        sequence.last_pass = self.passes;
+        self.cache.publish(lease, &sequence.tokens[..positions.end]);
+        if let Some(interval) = interval.filter(|_| draft.is_empty()) {
+            if sequence.snapshots.contains(&positions.end) {
+                self.cache.snapshot(lease);
+            } else if is_decoding && positions.end % interval == 0 {
+                self.cache.move_reply_snapshot(lease);
+            }
+        }
+        let starts = !std::mem::replace(&mut sequence.has_started, true);
+        pass.entries.push(Entry { request, positions, draft, draws: sequence.awaits_token, starts, is_decoding });
+    }
+
+    fn reply_snapshot_interval(&self) -> Option<usize> {
+        self.cache.takes_snapshots().then_some(PAGES_BETWEEN_SNAPSHOTS * self.cache.capacity.page_rows)
     }
 
     /// Starts waiting sequences, the oldest first, as far as slots and pages go.
@@ -203,6 +282,9 @@ impl Scheduler {
             let Some(mut sequence) = self.waiting.remove(&id) else { return };
             sequence.computed = lease.reused;
             sequence.reused.get_or_insert(lease.reused);
+            sequence.has_started = false;
+            sequence.has_drawn = false;
+            sequence.needs_rollback = false;
             if self.cache.takes_snapshots() {
                 let others = self.waiting.values().take(LOOKAHEAD);
                 let partings = Vec::from_iter(others.map(|other| self.common_prefix(other, &sequence)));
@@ -215,7 +297,7 @@ impl Scheduler {
     /// Whether a running sequence is about to compute a prefix of this one, which it should then share.
     fn waits_for_prefix(&mut self, id: RequestId) -> bool {
         let sequence = &self.waiting[&id];
-        let in_prompts = self.running.iter().filter(|(_, (other, _))| other.uncomputed() > 1);
+        let in_prompts = self.running.iter().filter(|(_, (other, _))| !other.is_decoding());
         let coming =
             in_prompts.map(|(&other_id, (other, _))| (self.common_prefix(sequence, other), other.computed, other_id));
         let Some((shared, _, other_id)) = coming.filter(|(shared, computed, _)| shared > computed).max() else {
@@ -230,23 +312,30 @@ impl Scheduler {
         true
     }
 
-    /// This pass's share of the sequences that have one token to compute, each with a page for it.
-    fn choose_decoding(&mut self) -> Vec<RequestId> {
-        let decoding = self.running.values().filter(|(sequence, _)| sequence.uncomputed() <= 1).count();
-        let has_prompts = decoding < self.running.len();
+    /// This pass's share of the sequences that are decoding, each with its rows, and with pages for them.
+    fn choose_decoding(&mut self) -> Vec<(RequestId, usize)> {
+        let decoding = || self.running.iter().filter(|(_, (sequence, _))| sequence.is_decoding());
+        let count = decoding().count();
         // However many are decoding, prompts get half of the rows.
-        let rows = if has_prompts { self.batch.div_ceil(2) } else { self.batch };
-        let ready = self.running.iter().filter(|(_, (sequence, _))| sequence.uncomputed() == 1);
+        let most_rows = if count < self.running.len() { self.batch.div_ceil(2) } else { self.batch };
+        let ready = decoding().filter(|(_, (sequence, _))| sequence.uncomputed() > 0);
         let mut ready = Vec::from_iter(ready.map(|(&id, (sequence, _))| (sequence.last_pass, id)));
         ready.sort();
-        ready.truncate(decoding.div_ceil(self.stages).min(rows));
+        ready.truncate(count.div_ceil(self.stages).min(most_rows));
 
-        let mut chosen = Vec::from_iter(ready.into_iter().map(|(_, id)| id));
+        let mut spare_rows = most_rows - ready.len();
+        let mut chosen = Vec::from_iter(ready.into_iter().map(|(_, id)| {
+            let (sequence, _) = &self.running[&id];
+            let to_snapshot = self.reply_snapshot_interval().map_or(usize::MAX, |it| it - sequence.computed % it);
+            let rows = sequence.uncomputed().min(to_snapshot).min(1 + spare_rows);
+            spare_rows -= rows - 1;
+            (id, rows)
+        }));
         chosen.sort();
         // The youngest gives way, so the oldest always goes on. None that has got its page is younger than the next.
-        chosen.retain(|id| {
+        chosen.retain(|(id, _)| {
             while let Some((sequence, lease)) = self.running.get_mut(id) {
-                if self.cache.grow(lease, sequence.tokens.len()) {
+                if self.cache.grow(lease, sequence.tokens.len(), 0) {
                     return true;
                 }
                 let youngest = self.running.last_key_value().map_or(*id, |(&youngest, _)| youngest);

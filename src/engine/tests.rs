@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use fastrand::Rng;
 
-use super::{Entry, RequestId, Scheduled, Scheduler};
+use super::{Drafting, Entry, RequestId, Scheduled, Scheduler};
 use crate::cache::{Capacity, Key, Move, Unit};
 
 const PAGE: usize = 4;
@@ -16,6 +16,7 @@ fn digest(before: u64, token: u32) -> u64 {
 struct Device {
     pages: Vec<[u64; PAGE]>,
     slots: Vec<u64>,
+    checkpoints: Vec<u64>,
     host: HashMap<Key, [u64; PAGE]>,
     has_state: bool,
     computed: usize,
@@ -24,7 +25,14 @@ struct Device {
 impl Device {
     fn new(capacity: Capacity) -> Self {
         let (pages, slots) = (vec![[0; PAGE]; capacity.pages], vec![0; capacity.slots]);
-        Self { pages, slots, host: HashMap::new(), has_state: capacity.slot_bytes > 0, computed: 0 }
+        Self {
+            pages,
+            checkpoints: slots.clone(),
+            slots,
+            host: HashMap::new(),
+            has_state: capacity.slot_bytes > 0,
+            computed: 0,
+        }
     }
 
     /// Fails unless every span finds the history of its own sequence.
@@ -37,13 +45,15 @@ impl Device {
                 Move::Restore { key, to: Unit::Slot(slot) } => self.slots[slot] = self.host[&key][0],
                 Move::Forget(key) => assert!(self.host.remove(&key).is_some()),
                 Move::ForgetAll => self.host.clear(),
+                Move::Checkpoint(slot) => self.checkpoints[slot] = self.slots[slot],
+                Move::Rollback(slot) => self.slots[slot] = self.checkpoints[slot],
             }
         }
         let mut fed = pass.batch.tokens.iter();
         for (span, entry) in pass.batch.spans.iter().zip(&pass.entries) {
             let (tokens, _) = scheduler.sequence(entry.request);
             let mut prefix = 0;
-            for (position, &token) in tokens[..span.position + span.rows].iter().enumerate() {
+            for (position, &token) in tokens[..entry.positions.end].iter().chain(&entry.draft).enumerate() {
                 if self.has_state && position == span.position && position > 0 {
                     assert_eq!(self.slots[span.slot], prefix, "the slot is of another prefix");
                 }
@@ -65,6 +75,9 @@ struct Trial {
     scheduler: Scheduler,
     device: Device,
     depth: usize,
+    batch: usize,
+    random: Rng,
+    accepted: usize,
     in_flight: VecDeque<Vec<Entry>>,
     /// The length at which each request ends.
     goals: BTreeMap<RequestId, usize>,
@@ -74,8 +87,20 @@ struct Trial {
 
 impl Trial {
     fn new(capacity: Capacity, batch: usize, stages: usize) -> Self {
+        Self::drafting(capacity, batch, stages, 0)
+    }
+
+    fn drafting(capacity: Capacity, batch: usize, stages: usize, longest: usize) -> Self {
         Self {
-            scheduler: Scheduler::new(capacity, batch, stages),
+            scheduler: Scheduler::new(
+                capacity,
+                batch,
+                stages,
+                Drafting { longest, is_recurrent: capacity.slot_bytes > 0 },
+            ),
+            batch,
+            random: Rng::with_seed(1),
+            accepted: 0,
             device: Device::new(capacity),
             depth: stages,
             in_flight: VecDeque::new(),
@@ -99,24 +124,55 @@ impl Trial {
         self.scheduler.remove(id);
     }
 
+    /// Three of four drafted tokens are right.
+    fn schedule(&mut self) -> Option<Scheduled> {
+        let scheduled = self.scheduler.schedule(|openings, mut rows| {
+            let drafts = openings.iter().map(|opening| {
+                let count = self.random.usize(..=opening.room.min(self.batch - rows));
+                rows += count;
+                let guess = |len: usize| if self.random.u32(..4) == 0 { 7 } else { len as u32 % 3 };
+                (opening.tokens.len()..).take(count).map(guess).collect()
+            });
+            Ok(drafts.collect())
+        });
+        scheduled.unwrap()
+    }
+
     /// Returns those that got a token.
     fn step(&mut self) -> Vec<RequestId> {
         while self.in_flight.len() < self.depth
-            && let Some(pass) = self.scheduler.schedule()
+            && let Some(pass) = self.schedule()
         {
+            assert!(pass.batch.tokens.len() <= self.batch);
             self.device.run(&pass, &self.scheduler);
             self.in_flight.push_back(pass.entries);
         }
         let entries = self.in_flight.pop_front().unwrap_or_default().into_iter();
-        let drawn = entries.filter(|it| it.draws && self.goals.contains_key(&it.request));
-        let drawn = Vec::from_iter(drawn.map(|entry| entry.request));
-        for &id in &drawn {
-            match self.scheduler.sequence(id).0.len() {
-                len if len >= self.goals[&id] => self.end(id),
-                len => self.scheduler.push_token(id, len as u32 % 3),
-            }
+        let drawn = Vec::from_iter(entries.filter(|it| it.draws && self.goals.contains_key(&it.request)));
+        drawn.iter().for_each(|entry| self.draw(entry));
+        drawn.iter().map(|entry| entry.request).collect()
+    }
+
+    fn draw(&mut self, entry: &Entry) {
+        let (id, mut accepted) = (entry.request, 0);
+        let push = |scheduler: &mut Scheduler| {
+            let len = scheduler.sequence(id).0.len();
+            (len < self.goals[&id]).then_some(len as u32 % 3).inspect(|&token| scheduler.push_token(id, token))
+        };
+        let mut token = push(&mut self.scheduler);
+        while token.is_some() && token.as_ref() == entry.draft.get(accepted) {
+            accepted += 1;
+            token = push(&mut self.scheduler);
         }
-        drawn
+        self.scheduler.settle(entry, accepted);
+        self.accepted += accepted;
+        // As a grammar forces some.
+        if !entry.draft.is_empty() && self.random.u32(..8) == 0 {
+            (0..6).for_each(|_| _ = push(&mut self.scheduler));
+        }
+        if token.is_none() {
+            self.end(id);
+        }
     }
 
     /// Returns how many tokens that took.
@@ -138,13 +194,15 @@ fn capacity(pages: usize, slots: usize, slot_bytes: usize, host_bytes: usize) ->
 
 #[test]
 fn every_span_finds_its_own_history_and_nothing_leaks() {
-    for seed in 0..400 {
+    let mut accepted = 0;
+    for seed in 0..800 {
         let mut random = Rng::with_seed(seed);
         let slot_bytes = [0, 1744][random.usize(..2)];
         let capacity =
             capacity(random.usize(2..14), random.usize(1..6), slot_bytes, [0, 3000, 9000, 90_000][random.usize(..4)]);
         let context = capacity.pages * PAGE;
-        let mut trial = Trial::new(capacity, random.usize(1..20), random.usize(1..4));
+        let mut trial =
+            Trial::drafting(capacity, random.usize(1..20), random.usize(1..4), [0, 2, 7][random.usize(..3)]);
         for _ in 0..300 {
             match random.u32(..100) {
                 0..12 => {
@@ -169,7 +227,9 @@ fn every_span_finds_its_own_history_and_nothing_leaks() {
         let stats = trial.scheduler.stats();
         assert_eq!((stats.running, stats.waiting, stats.used_tokens), (0, 0, 0), "seed {seed}");
         assert!(trial.device.host.len() * 1000 <= capacity.host_bytes, "seed {seed}: the host keeps too much");
+        accepted += trial.accepted;
     }
+    assert!(accepted > 10_000, "{accepted}");
 }
 
 #[test]

@@ -46,7 +46,9 @@ impl Head {
             let network = &device.placed.network;
             let graph = network.piece(network.head()..network.sections());
             let row_numbers = graph.output_width().max(2 * MAX_TOP_K).max(network.width());
-            let output = device.placed.backend().allocate_host(4 * sizes.logit_rows * row_numbers)?;
+            // A prediction block takes the hidden states of a whole batch.
+            let for_drafts = if sizes.has_drafts { sizes.batch_bytes(network.width()) } else { 0 };
+            let output = device.placed.backend().allocate_host(for_drafts.max(4 * sizes.logit_rows * row_numbers))?;
             let results = output.host()?.clone();
             let ends = || [Ends { inputs: vec![device.hidden.clone()], outputs: vec![output.clone()] }];
             let hidden_states = device.programs(before_last_matrix(&graph), ends());

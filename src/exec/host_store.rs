@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, io, ops::Range, sync::Arc};
 
-use super::states::States;
+use super::states::{States, copy_and_wait};
 use crate::{
     Error, Result,
-    backend::{Backend, Buffer, Transfer},
+    backend::{Backend, Buffer},
     cache::{Key, Move, Unit},
     units::MIB,
 };
@@ -42,6 +42,10 @@ impl HostStore {
                 Move::Restore { key, to } => self.restore(key, to)?,
                 Move::Forget(key) => drop(self.stored.remove(&key)),
                 Move::ForgetAll => self.stored.clear(),
+                Move::Checkpoint(slot) => self.copy(self.states.checkpoints(slot)?)?,
+                Move::Rollback(slot) => {
+                    self.copy(self.states.checkpoints(slot)?.into_iter().map(|(state, kept)| (kept, state)))?
+                }
             }
         }
         Ok(())
@@ -55,7 +59,7 @@ impl HostStore {
             .try_reserve_exact(bytes)
             .map_err(|_| Error::OutOfHostMemory { bytes, cause: io::ErrorKind::OutOfMemory.into() })?;
         for Load { bytes, pairs } in loads {
-            self.copy(pairs.into_iter())?;
+            self.copy(pairs)?;
             saved.extend_from_slice(&staging.host()?.read()?[..bytes.len()]);
         }
         self.stored.insert(key, saved);
@@ -96,8 +100,7 @@ impl HostStore {
         Ok((staging, loads))
     }
 
-    fn copy(&self, pairs: impl Iterator<Item = (Buffer, Buffer)>) -> Result<()> {
-        let transfers = pairs.map(|(from, to)| Transfer::new(from, &to)).collect::<Result<Vec<_>>>()?;
-        self.backend.copy(&transfers)?.wait()
+    fn copy(&self, pairs: impl IntoIterator<Item = (Buffer, Buffer)>) -> Result<()> {
+        copy_and_wait(&*self.backend, pairs)
     }
 }

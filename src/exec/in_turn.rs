@@ -5,10 +5,10 @@
 
 use std::sync::Arc;
 
-use super::states::States;
+use super::states::{States, copy_and_wait};
 use crate::{
     Result,
-    backend::{Backend, Batch, BatchProgram, Bindings, Buffer, Pending, Program, Span, Step, Transfer},
+    backend::{Backend, Batch, BatchProgram, Bindings, Buffer, Pending, Program, Span, Step},
     cache::Unit,
     graph::Graph,
 };
@@ -57,11 +57,6 @@ impl InTurn {
         }
         Ok(pairs)
     }
-
-    fn copy(&self, pairs: impl Iterator<Item = (Buffer, Buffer)>) -> Result<()> {
-        let transfers = pairs.map(|(from, to)| Transfer::new(from, &to)).collect::<Result<Vec<_>>>()?;
-        if transfers.is_empty() { Ok(()) } else { self.backend.copy(&transfers)?.wait() }
-    }
 }
 
 impl Pending for InTurn {
@@ -75,12 +70,12 @@ impl BatchProgram for InTurn {
         let page_rows = self.pools.layout.page_rows();
         let mut first_row = 0;
         for (index, span) in batch.spans.iter().enumerate() {
-            self.copy(self.ranges(span, 0..span.position.div_ceil(page_rows))?.into_iter())?;
+            copy_and_wait(&*self.backend, self.ranges(span, 0..span.position.div_ceil(page_rows))?)?;
             let program = &mut self.programs[index];
             program.submit(Step::new(span.position, &batch.tokens[first_row..][..span.rows]))?;
             program.wait()?;
             let changed = self.ranges(span, span.position / page_rows..span.end().div_ceil(page_rows))?;
-            self.copy(changed.into_iter().map(|(pooled, staged)| (staged, pooled)))?;
+            copy_and_wait(&*self.backend, changed.into_iter().map(|(pooled, staged)| (staged, pooled)))?;
             first_row += span.rows;
         }
         Ok(())

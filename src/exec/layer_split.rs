@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    backend::{Batch, BatchProgram, Pending, SharedHost},
+    backend::{Batch, BatchProgram, Buffer, Pending, SharedHost},
     network::StemAndTail,
     plan::StateLayout,
 };
@@ -51,6 +51,8 @@ struct Job {
 struct Stage {
     programs: ProgramCache,
     store: HostStore,
+    /// Where the host puts the network's own input, if it has one. Such a network is on one device.
+    input: Option<Buffer>,
     hand_over: Option<HandOver>,
 }
 
@@ -74,6 +76,10 @@ impl Stage {
             self.programs.wait()?;
             self.store.apply(&pass.moves)?;
         }
+        if let Some(input) = &self.input {
+            self.programs.wait()?;
+            input.host()?.slice(0, 4 * pass.input.len())?.write()?.copy_from_slice(bytemuck::cast_slice(&pass.input));
+        }
         let program = self.programs.program(Self::shape(pass, *side))?;
         program.submit(&pass.batch)?;
         let Some(HandOver { memory, row_bytes, side_bytes }) = &self.hand_over else { return Ok(()) };
@@ -95,9 +101,11 @@ impl LayerSplit {
         let side_bytes = layout.sizes.batch_bytes(network.width());
         let stage =
             |device: &DeviceState<'_>, before: Option<&SharedHost>, after: Option<SharedHost>| -> Result<Stage> {
+                let input_bytes = network.graph.input_widths().next().map(|width| layout.sizes.batch_bytes(width));
+                let own_input = input_bytes.map(|bytes| device.placed.backend().allocate_host(bytes)).transpose()?;
                 let ends = |side: usize| {
                     let view = |memory: &SharedHost, end: usize| memory.views[end].slice(side * side_bytes, side_bytes);
-                    let input = before.map(|memory| view(memory, 1)).transpose()?;
+                    let input = before.map(|memory| view(memory, 1)).transpose()?.or_else(|| own_input.clone());
                     let output = after.as_ref().map_or(Ok(device.hidden.clone()), |memory| view(memory, 0))?;
                     Ok(Ends { inputs: Vec::from_iter(input), outputs: vec![output] })
                 };
@@ -106,6 +114,7 @@ impl LayerSplit {
                 Ok(Stage {
                     programs: device.programs(graph, (0..sides).map(ends).collect::<Result<Vec<_>>>()?),
                     store: device.host_store(),
+                    input: own_input,
                     hand_over: after.map(|memory| HandOver { memory, row_bytes, side_bytes }),
                 })
             };

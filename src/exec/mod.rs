@@ -16,6 +16,7 @@ mod tensor_split;
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
+pub(crate) use offload::FEW_USES;
 pub use offload::Traffic;
 
 use self::{device::DeviceState, head::Head, layer_split::LayerSplit, offload::Offload, tensor_split::TensorSplit};
@@ -52,6 +53,14 @@ pub(crate) struct Pass {
     pub moves: Vec<Move>,
     pub batch: Batch,
     pub wanted: Wanted,
+    /// For a network with an input of its own, a row for each token.
+    pub input: Vec<f32>,
+}
+
+impl Pass {
+    pub fn new(moves: Vec<Move>, batch: Batch, wanted: Wanted) -> Self {
+        Self { moves, batch, wanted, input: Vec::new() }
+    }
 }
 
 /// The rows of a pass whose logits may be asked for. The last block is left out for the others, where it can be.
@@ -96,6 +105,8 @@ pub(crate) struct Executor {
     pub slot_bytes: usize,
     /// How many devices take a pass in turn.
     pub stages: usize,
+    /// Columns of the network's input, if it has one.
+    pub input_width: Option<usize>,
     states: BTreeSet<State>,
     split: Box<dyn Split>,
     head: Head,
@@ -120,6 +131,7 @@ impl Executor {
             page_bytes: devices.iter().map(|device| device.states.unit_bytes(true)).sum(),
             slot_bytes: devices.iter().map(|device| device.states.unit_bytes(false)).sum(),
             stages: devices.len() / at_once,
+            input_width: network.graph.input_widths().next(),
             states: network.graph.states().map(|(_, state)| state).collect(),
             split,
             head: Head::new(&devices, layout.sizes, crew)?,
@@ -132,7 +144,7 @@ impl Executor {
         let _span = tracing::info_span!("warm up").entered();
         for rows in [self.step_size(prompt).min(prompt.max(1)), 1] {
             let batch = Batch { tokens: vec![0; rows], spans: vec![Span { rows, ..Span::default() }] };
-            let pass = self.simplified(Pass { moves: Vec::new(), batch, wanted: Wanted::LastRow });
+            let pass = self.simplified(Pass::new(Vec::new(), batch, Wanted::LastRow));
             self.split.warm_up(&pass)?;
         }
         self.head.warm_up()
@@ -142,6 +154,16 @@ impl Executor {
     /// `written` have gone through them.
     pub fn can_resume(&self, position: usize, written: usize) -> bool {
         self.states.iter().all(|&state| self.layout.can_resume(state, position, written))
+    }
+
+    /// Whether a rejected draft leaves a trace that only a checkpoint undoes.
+    pub fn is_recurrent(&self) -> bool {
+        self.states.iter().any(|state| matches!(state, State::Recurrent { .. }))
+    }
+
+    /// Whether a step of many tokens would stream weights.
+    pub fn streams(&self) -> bool {
+        self.offloads.iter().any(|offload| offload.streams())
     }
 
     pub fn depth(&self) -> usize {

@@ -7,13 +7,13 @@ use crate::{
     Result,
     backend::{Batch, Bindings, Pending, Span},
     graph::Graph,
-    plan::StateLayout,
+    plan::{MOST_CHECKED_ROWS, StateLayout},
 };
 
 /// Prompts come in many lengths, so only the most recent programs are kept. Padding a batch up to one of a few
 /// sizes would save recordings, but they take milliseconds, and the padding would be computed in every step.
 const KEPT_FOR_PROMPTS: usize = 7;
-/// Decoding has a program for each number of sequences, on each side of a hand-over.
+/// Decoding has a program for each number of sequences and of drafted tokens, on each side of a hand-over.
 const KEPT_IN_ALL: usize = 64;
 /// A program reaches this many positions, times a power of two.
 const LEAST_REACH: usize = 1024;
@@ -52,7 +52,9 @@ impl Shape {
     }
 
     fn is_decoding(&self) -> bool {
-        self.span_rows.iter().all(|&rows| rows == 1) && self.first_row == 0 && !self.stem_only
+        let is_short =
+            self.span_rows.iter().all(|&rows| rows == 1) || self.first_row + self.tokens() <= MOST_CHECKED_ROWS;
+        is_short && self.first_row < MOST_CHECKED_ROWS && !self.stem_only
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Result,
-    backend::{Backend, Bindings, Buffer, Cache, CachePool, Pools},
+    backend::{Backend, Bindings, Buffer, Cache, CachePool, Pools, Transfer},
     cache::Unit,
     graph::{Graph, State},
     plan::{Packing, StateLayout, StateShape},
@@ -19,7 +19,7 @@ pub(super) struct States {
 struct StateMemory {
     shape: StateShape,
     units_a_shard: usize,
-    /// Each shard's buffers: keys and values, or a recurrent state.
+    /// Each shard's buffers: keys and values, or a recurrent state and any checkpoints.
     shards: Vec<Vec<Buffer>>,
 }
 
@@ -47,7 +47,7 @@ impl States {
         let pack = |is_on_host: bool| {
             let states = graph.states().filter(|(number, _)| on_host.contains(number) == is_on_host);
             let sizes = states.flat_map(|(_, state)| {
-                shard_bytes(state).flat_map(move |bytes| std::iter::repeat_n(bytes, layout.shape(state).buffers))
+                shard_bytes(state).flat_map(move |bytes| std::iter::repeat_n(bytes, layout.shape(state).all_buffers()))
             });
             Packing::new(sizes, backend.capabilities().max_buffer)
         };
@@ -56,7 +56,7 @@ impl States {
         let memories = graph.states().map(|(number, state)| {
             let shape = layout.shape(state);
             let buffers = if on_host.contains(&number) { &mut in_ram } else { &mut in_vram };
-            let shards = shard_bytes(state).map(|_| buffers.by_ref().take(shape.buffers).collect()).collect();
+            let shards = shard_bytes(state).map(|_| buffers.by_ref().take(shape.all_buffers()).collect()).collect();
             (number, StateMemory { shape, units_a_shard: units_a_shard(state), shards })
         });
         Ok(Self { layout, memories: memories.collect() })
@@ -82,9 +82,21 @@ impl States {
         let ranges = memories.filter(|memory| memory.shape.is_by_page == is_page).flat_map(|memory| {
             let bytes = memory.shape.unit_bytes();
             let shard = &memory.shards[index / memory.units_a_shard];
-            shard.iter().map(move |buffer| buffer.slice(index % memory.units_a_shard * bytes, bytes))
+            shard[..memory.shape.buffers]
+                .iter()
+                .map(move |buffer| buffer.slice(index % memory.units_a_shard * bytes, bytes))
         });
         ranges.collect()
+    }
+
+    /// Each recurrent state of a slot, with the room for its checkpoint.
+    pub fn checkpoints(&self, slot: usize) -> Result<Vec<(Buffer, Buffer)>> {
+        let pairs = self.memories.values().filter(|memory| memory.shape.has_checkpoints).map(|memory| {
+            let bytes = memory.shape.unit_bytes();
+            let of_slot = |buffer: usize| memory.shards[0][buffer].slice(slot * bytes, bytes);
+            Ok((of_slot(0)?, of_slot(1)?))
+        });
+        pairs.collect()
     }
 
     /// `bindings` with the states of `graph`, which must be of one sequence and in one shard each.
@@ -118,4 +130,10 @@ impl States {
 /// A cache of keys alone names their buffer twice.
 fn cache(buffers: &[Buffer]) -> Cache {
     Cache::new(buffers[0].clone(), buffers[buffers.len() - 1].clone())
+}
+
+/// From the first of each pair to the second.
+pub(super) fn copy_and_wait(backend: &dyn Backend, pairs: impl IntoIterator<Item = (Buffer, Buffer)>) -> Result<()> {
+    let transfers = pairs.into_iter().map(|(from, to)| Transfer::new(from, &to)).collect::<Result<Vec<_>>>()?;
+    if transfers.is_empty() { Ok(()) } else { backend.copy(&transfers)?.wait() }
 }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use super::{
-    DeviceBudget, DevicePlacement, MOST_DECODED_TOKENS, OffloadSizes, Sizes, padded_bytes, slot_bytes, support,
-    table_bytes,
+    DeviceBudget, DevicePlacement, MOST_CHECKED_ROWS, MOST_DECODED_TOKENS, OffloadSizes, Sizes, companion::Companion,
+    padded_bytes, slot_bytes, support, table_bytes,
 };
 use crate::{
     Error, LoadOptions, Result,
@@ -43,6 +43,17 @@ pub(super) struct Item {
     pub experts: Option<(Experts, usize)>,
 }
 
+impl Item {
+    /// On the device if it `stays`, and else on the host.
+    pub fn put(&self, placed: &mut DevicePlacement, stays: bool) {
+        if self.kind == Kind::FileTable {
+            placed.in_file.extend(&self.weights);
+        }
+        placed.weight_bytes += if stays { self.bytes } else { 0 };
+        if stays { &mut placed.on_device } else { &mut placed.on_host }.extend(&self.weights);
+    }
+}
+
 /// What a device gives up when a model does not fit.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Concessions {
@@ -62,6 +73,8 @@ pub(super) struct MemoryEstimate<'a> {
     /// By number, with their sections.
     pub states: BTreeMap<usize, (usize, State)>,
     pub concessions: Concessions,
+    /// What joins the output head here, if that is on this device.
+    pub companion: Option<Box<Companion<'a>>>,
     /// Whether every step is cut into pieces, as in a tensor split.
     sliced: bool,
     scratch_bytes: usize,
@@ -108,6 +121,7 @@ impl<'a> MemoryEstimate<'a> {
             items,
             states,
             concessions: Concessions::default(),
+            companion: None,
             sliced,
             scratch_bytes: 0,
             cut_scratch_bytes: 0,
@@ -119,7 +133,9 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     /// Sizes the scratch. Returns whether the device can allocate that much at once.
-    pub fn set_batch(&mut self, Sizes { batch, logit_rows, sequences, .. }: Sizes) -> bool {
+    pub fn set_batch(&mut self, sizes: Sizes) -> bool {
+        let Sizes { batch, logit_rows, sequences, has_drafts, .. } = sizes;
+        let drawn_rows = sequences.max(if has_drafts { MOST_CHECKED_ROWS } else { 1 });
         let network = &self.network;
         let head = network.head();
         // A device's layers may start with the embedding, with the last layer, or with one between.
@@ -129,7 +145,7 @@ impl<'a> MemoryEstimate<'a> {
         let logits = network.piece(head..head + 1);
         let top_k = logits.then_top_k(MAX_TOP_K.min(network.vocabulary()));
         let programs = bodies.iter().map(|body| (body, batch));
-        let programs = programs.chain([(&logits, logit_rows), (&top_k, sequences.min(logit_rows))]);
+        let programs = programs.chain([(&logits, logit_rows), (&top_k, drawn_rows.min(logit_rows))]);
         let programs = programs.chain(halves.iter().flat_map(|it| [(&it.stem, batch), (&it.tail, 1)]));
         let whole = programs.map(|(graph, tokens)| self.budget.backend.scratch_bytes(graph, tokens)).max().unwrap_or(0);
         // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
@@ -142,7 +158,8 @@ impl<'a> MemoryEstimate<'a> {
         let extra = if whole == 0 { 0 } else { extra.next_multiple_of(BUFFER_ALIGNMENT) };
         self.scratch_bytes = whole.next_multiple_of(BUFFER_ALIGNMENT) + if self.sliced { extra } else { 0 };
         self.cut_scratch_bytes = if self.sliced { 0 } else { extra };
-        whole + extra <= self.limits().max_buffer
+        let companion_fits = self.companion.as_mut().is_none_or(|companion| companion.estimate.set_batch(sizes));
+        companion_fits && whole + extra <= self.limits().max_buffer
     }
 
     /// What these sections would take with all that the device could use, up to weights of the `last` kind.
@@ -220,13 +237,19 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     /// A weight that two items have, as a tied embedding does, is in the first alone.
-    fn items_in(&self, sections: &Range<usize>) -> impl Iterator<Item = &Item> {
+    pub fn items_in(&self, sections: &Range<usize>) -> impl Iterator<Item = &Item> {
         let mut seen = BTreeSet::new();
         self.items.iter().filter(move |item| sections.contains(&item.section) && seen.insert(item.weights[0].id))
     }
 
     fn hosted<'s>(&'s self, placed: &'s DevicePlacement) -> impl Iterator<Item = &'s Item> {
         self.items_in(&placed.sections).filter(|item| placed.hosts(item.weights[0]))
+    }
+
+    /// For all sections, with no weights yet. Its graph may be cut, if some of them turn out to be on the host.
+    pub fn empty(&self, sizes: Sizes) -> DevicePlacement {
+        let offload = OffloadSizes { extra_scratch: self.cut_scratch_bytes, ..OffloadSizes::default() };
+        self.bare(0..self.network.sections(), sizes, offload, 0)
     }
 
     /// A placement with its state counted, and no weights yet. The first `host_states` that grow with the context
@@ -257,6 +280,8 @@ impl<'a> MemoryEstimate<'a> {
             scratch_bytes: self.scratch_bytes,
             hidden_bytes: if has_head { sizes.batch_bytes(self.network.width()) } else { 0 },
             spare_hidden_bytes: if self.sliced { sizes.batch_bytes(self.network.width()) } else { 0 },
+            draft: self.companion.as_ref().filter(|_| has_head).map(|it| Box::new(it.place(self, &sections, sizes))),
+            borrowed: Vec::new(),
             sections,
             offload,
             sessions: self.options.sessions,
@@ -275,11 +300,7 @@ impl<'a> MemoryEstimate<'a> {
                 (Some(kept), _) => item.section + kept >= sections.end.min(head),
                 _ => !placed.lives_on_host() && placed.device_bytes().saturating_add(item.bytes) <= self.budget.bytes,
             };
-            if item.kind == Kind::FileTable {
-                placed.in_file.extend(&item.weights);
-            }
-            placed.weight_bytes += if stays { item.bytes } else { 0 };
-            if stays { &mut placed.on_device } else { &mut placed.on_host }.extend(&item.weights);
+            item.put(&mut placed, stays);
         }
         placed.on_device.sort();
         placed.on_host.sort();

@@ -7,7 +7,7 @@ use super::{
     time,
 };
 use crate::{
-    Error, LoadOptions, Result,
+    Error, LoadOptions, Result, Speculation,
     graph::State,
     network::Network,
     units::{MIB, Size},
@@ -86,9 +86,17 @@ impl<'a> Planner<'a> {
         let has_card = estimates.iter().any(|estimate| !estimate.limits().unified_memory);
         let useful = if has_card && network.graph.mixtures().next().is_some() { AGENT_CONTEXT } else { USEFUL_CONTEXT };
         let context = options.context.unwrap_or(most_context.min(useful));
-        let sequences = options.parallel;
-        let sizes =
-            Sizes { context, batch: 1, logit_rows: 1, cache_type: options.cache_type, sequences, bindable_context };
+        let has_drafts = options.speculation != Speculation::None;
+        let sizes = Sizes {
+            context,
+            batch: 1,
+            logit_rows: 1,
+            cache_type: options.cache_type,
+            sequences: options.parallel,
+            is_for_engine: options.for_engine || options.parallel > 1 || has_drafts,
+            has_drafts,
+            bindable_context,
+        };
         let cuts = (0..=network.layers()).filter(|&layer| network.can_cut_before(layer)).collect();
         let mut it =
             Self { network, options, estimates, is_tensor_split, speeds: None, binding, most_context, cuts, sizes };
@@ -327,13 +335,14 @@ fn device_overflow(placed: &DevicePlacement, sizes: Sizes, options: &LoadOptions
         (options.batch.is_some(), "lower the batch size"),
         (options.sessions > 1, "plan for fewer sessions"),
         (options.parallel > 1, "run fewer sequences in parallel"),
+        (placed.draft.is_some(), "draft without a model"),
         (options.expert_cache.is_some(), "shrink the expert cache"),
         (options.tensor_split.is_some(), "change the tensor split"),
         (!options.vram_budget.is_empty(), "raise the VRAM budget"),
         (true, "choose another device"),
     ];
     let remedies: Vec<_> = remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect();
-    let weights = placed.weight_bytes + placed.offload.expert_cache_bytes;
+    let weights = placed.weight_bytes + placed.offload.expert_cache_bytes + placed.draft_bytes();
     Error::does_not_fit(format!(
         "{} needs {} (weights {}, KV cache for {} positions {}, scratch {}) and has {}; {}",
         placed.backend().capabilities().name,

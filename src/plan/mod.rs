@@ -1,6 +1,7 @@
 //! Decides what goes where. It is a pure function of the network, of facts about the devices, and of the options:
 //! it asks a backend only what that supports and how much scratch it needs, and measures and allocates nothing.
 
+mod companion;
 mod division;
 mod estimate;
 mod fit;
@@ -14,9 +15,10 @@ mod time;
 
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
+pub(crate) use companion::Drafter;
 pub(crate) use pack::{Packing, padded_bytes};
 pub use report::{DevicePlan, Plan, Rung};
-pub(crate) use sizes::{PAGE_ROWS, Sizes, StateLayout, StateShape};
+pub(crate) use sizes::{MOST_CHECKED_ROWS, PAGE_ROWS, Sizes, StateLayout, StateShape};
 pub(crate) use strategy::place;
 pub use time::SpeedEstimate;
 
@@ -85,6 +87,7 @@ pub(crate) struct Placement {
 }
 
 /// One device's part of the model.
+#[derive(Clone)]
 pub(crate) struct DevicePlacement {
     /// Its place among the devices that were offered.
     pub device: usize,
@@ -109,6 +112,10 @@ pub(crate) struct DevicePlacement {
     /// For the kernels to find pages in.
     pub page_list_bytes: usize,
     pub offload: OffloadSizes,
+    /// The whole of a model that drafts for this one, if this device has that.
+    pub draft: Option<Box<DevicePlacement>>,
+    /// Of such a model: the weights that it need not load, each with the same one of the model that it drafts for.
+    pub borrowed: Vec<(Weight, Weight)>,
     /// All but the weights is needed this many times.
     pub sessions: usize,
 }
@@ -215,11 +222,32 @@ impl DevicePlacement {
         let session = [self.cache_bytes, self.offload.expert_cache_bytes]
             .into_iter()
             .fold(self.workspace_bytes(), usize::saturating_add);
-        session.saturating_mul(self.sessions).saturating_add(self.weight_bytes + slack)
+        session
+            .saturating_mul(self.sessions)
+            .saturating_add(self.weight_bytes + slack)
+            .saturating_add(self.draft_bytes())
+    }
+
+    fn draft_bytes(&self) -> usize {
+        self.draft.as_ref().map_or(0, |draft| draft.device_bytes())
     }
 }
 
 impl Placement {
+    /// The placement of the model that drafts for this one, and which of the devices has it.
+    pub fn of_draft(&self) -> Option<(usize, Self)> {
+        let (index, draft) =
+            self.devices.iter().enumerate().find_map(|(index, it)| Some((index, it.draft.as_deref()?)))?;
+        let placement = Self {
+            devices: vec![draft.clone()],
+            is_tensor_split: false,
+            reason: String::new(),
+            warnings: Vec::new(),
+            ..*self
+        };
+        Some((index, placement))
+    }
+
     /// Each weight counts once, however many devices read it.
     pub fn host_bytes(&self) -> usize {
         let weights: BTreeSet<_> = self.devices.iter().flat_map(DevicePlacement::in_ram).collect();

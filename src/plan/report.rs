@@ -59,7 +59,9 @@ pub struct DevicePlan {
     pub scratch_bytes: usize,
     /// Recently used experts, of those in host memory.
     pub expert_cache_bytes: usize,
-    /// The four above, for all sessions, and the allocator's slack.
+    /// All that a draft model or a prediction block takes here.
+    pub draft_bytes: usize,
+    /// Those above, for all sessions, and the allocator's slack.
     pub total_bytes: usize,
     /// What the total may not exceed.
     pub budget_bytes: usize,
@@ -130,6 +132,7 @@ impl Plan {
                     cache_bytes: placed.cache_bytes,
                     scratch_bytes: placed.workspace_bytes(),
                     expert_cache_bytes: placed.offload.expert_cache_bytes,
+                    draft_bytes: placed.draft_bytes(),
                     total_bytes: placed.device_bytes(),
                     budget_bytes: placed.budget.bytes,
                     host_weight_bytes: placed.in_ram().map(Weight::bytes).sum(),

@@ -7,6 +7,8 @@ use crate::{
 
 /// Sequences share whole pages, so a page is small. A list of pages still takes a thousandth of what it lists.
 pub(crate) const PAGE_ROWS: usize = 16;
+/// A pass with drafts has at most so many rows. Beyond that, products take longer with each.
+pub(crate) const MOST_CHECKED_ROWS: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
@@ -17,6 +19,9 @@ pub(crate) struct Sizes {
     pub cache_type: CacheType,
     /// That an engine runs at once.
     pub sequences: usize,
+    /// Whether the plan is for an engine, and whether that checks drafts.
+    pub is_for_engine: bool,
+    pub has_drafts: bool,
     /// The most positions whose keys fit one binding on every device.
     pub bindable_context: usize,
 }
@@ -35,6 +40,8 @@ pub(crate) struct StateLayout {
 pub(crate) struct StateShape {
     /// Two for keys and values.
     pub buffers: usize,
+    /// Whether it has another buffer, for what it was before a draft.
+    pub has_checkpoints: bool,
     pub is_by_page: bool,
     pub units: usize,
     pub unit_rows: usize,
@@ -58,7 +65,7 @@ impl Sizes {
 
     /// The layout that the plan leaves room for.
     pub fn planned(self) -> StateLayout {
-        if self.sequences > 1 { self.for_engine() } else { self.for_session() }
+        if self.is_for_engine { self.for_engine() } else { self.for_session() }
     }
 }
 
@@ -85,6 +92,7 @@ impl StateLayout {
     pub fn shape(&self, state: State) -> StateShape {
         let in_slots = |buffers, unit_rows, row_bytes| StateShape {
             buffers,
+            has_checkpoints: false,
             is_by_page: false,
             units: self.slots,
             unit_rows,
@@ -97,14 +105,16 @@ impl StateLayout {
             }
             State::Keys { width } => StateShape { buffers: 1, ..self.shape(State::Paged { width }) },
             State::Ring { width, window } => in_slots(2, self.ring_rows(window), row_bytes(width)),
-            State::Recurrent { floats } => in_slots(1, 1, 4 * floats),
+            State::Recurrent { floats } => {
+                StateShape { has_checkpoints: self.sizes.has_drafts && self.is_paged, ..in_slots(1, 1, 4 * floats) }
+            }
         }
     }
 
     /// What a state takes of a device's memory.
     pub fn bytes(&self, state: State) -> usize {
         let shape = self.shape(state);
-        shape.buffers * (shape.units * shape.unit_bytes()).next_multiple_of(BUFFER_ALIGNMENT)
+        shape.all_buffers() * (shape.units * shape.unit_bytes()).next_multiple_of(BUFFER_ALIGNMENT)
     }
 
     /// Whether `state` still has what a step at `position` looks back on, after positions up to `written`
@@ -124,6 +134,10 @@ impl StateLayout {
 }
 
 impl StateShape {
+    pub fn all_buffers(&self) -> usize {
+        self.buffers + usize::from(self.has_checkpoints)
+    }
+
     pub fn unit_bytes(&self) -> usize {
         self.unit_rows * self.row_bytes
     }

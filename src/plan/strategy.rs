@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{DeviceBudget, Machine, Placement, estimate::MemoryEstimate, fit::Planner, split};
+use super::{
+    DeviceBudget, DevicePlacement, Drafter, Machine, Placement, companion::Companion, estimate::MemoryEstimate,
+    fit::Planner, split,
+};
 use crate::{LoadOptions, Result, SplitMode, error::require, network::Network};
 
 /// Each has a slot in every ring and recurrent state, and a place in every step's list of pages.
@@ -11,11 +14,56 @@ const MOST_SEQUENCES: usize = 1024;
 const EQUAL_SPEED: f64 = 0.85;
 /// A tensor split must have measured this much faster to become the default.
 const CLEAR_GAIN: f64 = 1.05;
+/// A drafter that is optional may take this much of the speed that the model has without drafts.
+const TOLERATED_LOSS: f64 = 0.1;
 
-pub(crate) fn place(network: &Arc<Network>, machine: &Machine, options: &LoadOptions) -> Result<Placement> {
+pub(crate) fn place(
+    network: &Arc<Network>,
+    drafter: Option<&Drafter>,
+    machine: &Machine,
+    options: &LoadOptions,
+) -> Result<Placement> {
+    let together = place_with(network, drafter, machine, options);
+    if !drafter.is_some_and(|drafter| drafter.is_optional) {
+        return together;
+    }
+    let alone = place_with(network, None, machine, options)?;
+    // Each drafted row brings other experts across the bus, so few would be checked.
+    let hosts_experts =
+        |placed: &DevicePlacement| !placed.is_unified() && placed.graph().mixtures().any(|it| placed.hosts(it.gate));
+    let is_worth_it = |it: &Placement| {
+        !it.devices.iter().any(hosts_experts)
+            && it.estimate.decode_tps >= (1.0 - TOLERATED_LOSS) * alone.estimate.decode_tps
+    };
+    let together = together.ok().filter(is_worth_it);
+    if together.is_none() {
+        tracing::info!(
+            "the prediction block is left out: these devices cannot run it, or have better use for its memory"
+        );
+    }
+    Ok(together.unwrap_or(alone))
+}
+
+fn accompanied<'a>(
+    mut estimate: MemoryEstimate<'a>,
+    drafter: Option<&Drafter>,
+    options: &'a LoadOptions,
+) -> Result<MemoryEstimate<'a>> {
+    estimate.companion =
+        drafter.map(|drafter| Companion::new(drafter, &estimate, options).map(Box::new)).transpose()?;
+    Ok(estimate)
+}
+
+fn place_with(
+    network: &Arc<Network>,
+    drafter: Option<&Drafter>,
+    machine: &Machine,
+    options: &LoadOptions,
+) -> Result<Placement> {
     let devices = &machine.devices;
     check_options(devices, options)?;
     options.cache_type.check(&network.graph)?;
+    drafter.map_or(Ok(()), |drafter| options.cache_type.check(&drafter.network.graph))?;
     let sharing = options.tensor_split.as_ref().map_or(devices.len(), |it| it.iter().filter(|&&it| it > 0.0).count());
     let (by_tensors, why) = match (options.split_mode, machine.tensor_split_gain) {
         _ if sharing == 1 => (false, "there is one device".to_owned()),
@@ -25,17 +73,16 @@ pub(crate) fn place(network: &Arc<Network>, machine: &Machine, options: &LoadOpt
         }
         (mode, _) => (mode == SplitMode::Tensor, "it was asked for".to_owned()),
     };
-    let estimates = devices
-        .iter()
-        .enumerate()
-        .map(|(device, budget)| MemoryEstimate::new(device, budget, network.clone(), false, options));
+    let estimates = devices.iter().enumerate().map(|(device, budget)| {
+        accompanied(MemoryEstimate::new(device, budget, network.clone(), false, options)?, drafter, options)
+    });
     let planner = Planner::new(network, estimates.collect::<Result<_>>()?, false, options)?;
     let placement = match by_tensors {
-        true => split_tensors(&planner, network, machine, options, &why)?,
+        true => split_tensors(&planner, network, drafter, machine, options, &why)?,
         false => split_layers(planner, machine, options, why)?,
     };
     match &network.long {
-        Some((short, long)) if placement.sizes.context > *short => place(long, machine, options),
+        Some((short, long)) if placement.sizes.context > *short => place_with(long, drafter, machine, options),
         _ => Ok(placement),
     }
 }
@@ -65,6 +112,7 @@ fn split_layers(mut planner: Planner<'_>, machine: &Machine, options: &LoadOptio
 fn split_tensors(
     whole: &Planner<'_>,
     network: &Network,
+    drafter: Option<&Drafter>,
     machine: &Machine,
     options: &LoadOptions,
     why: &str,
@@ -73,7 +121,11 @@ fn split_tensors(
     let sliced = |shares: &[f64]| {
         let sharing = Vec::from_iter((0..devices.len()).filter(|&device| shares[device] > 0.0));
         let slices = network.slice(&Vec::from_iter(sharing.iter().map(|&device| shares[device])))?;
-        let estimate = |(device, slice)| MemoryEstimate::new(device, &devices[device], Arc::new(slice), true, options);
+        let last = sharing.last().copied();
+        let estimate = |(device, slice): (usize, Network)| {
+            let estimate = MemoryEstimate::new(device, &devices[device], Arc::new(slice), true, options)?;
+            accompanied(estimate, drafter.filter(|_| Some(device) == last), options)
+        };
         Planner::new(network, sharing.into_iter().zip(slices).map(estimate).collect::<Result<_>>()?, true, options)
     };
     if let Some(shares) = &options.tensor_split {

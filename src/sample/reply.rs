@@ -118,6 +118,26 @@ impl Reply {
         Ok(token)
     }
 
+    /// Draws the next token without logits, if the grammar leaves no choice.
+    pub fn draw_forced(&mut self) -> Result<Option<u32>> {
+        // A rule must hear of every draw, and it or a bias may forbid the token.
+        let is_plain = self.rule.is_none() && !self.sampler.has_bias();
+        let Some(grammar) = self.grammar.as_mut().filter(|_| is_plain) else { return Ok(None) };
+        let Some(token) = grammar.forced_token()? else { return Ok(None) };
+        // The random numbers go on as they would have.
+        self.sampler.draw(&[0.0, token as f32])?;
+        grammar.accept(token).map(|()| Some(token))
+    }
+
+    /// A guess at the next tokens, where the grammar forces their text.
+    pub fn likely_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        self.grammar.as_ref().map_or(Vec::new(), |grammar| grammar.likely_tokens(tokenizer))
+    }
+
+    pub fn tokens_left(&self) -> usize {
+        self.max_tokens - self.tokens.len()
+    }
+
     /// Returns the text that `token` completes, which may be none.
     pub fn push(&mut self, token: u32, tokenizer: &Tokenizer) -> String {
         let text = self.stops.push(&self.decoder.push(token, tokenizer));

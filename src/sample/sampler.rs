@@ -145,8 +145,12 @@ impl Sampler {
     /// How many of the likeliest tokens can be drawn at all, if they are few enough for a device to select.
     /// A bias and penalties change which those are.
     pub(crate) fn candidates(&self) -> Option<usize> {
-        let changes_logits = self.settings.penalises() || !self.settings.logit_bias.is_empty();
+        let changes_logits = self.settings.penalises() || self.has_bias();
         self.top_k().filter(|&count| count <= MAX_TOP_K && !changes_logits)
+    }
+
+    pub(crate) fn has_bias(&self) -> bool {
+        !self.settings.logit_bias.is_empty()
     }
 
     fn top_k(&self) -> Option<usize> {

@@ -117,19 +117,45 @@ impl Grammar {
     }
 
     pub(crate) fn start(&self) -> GrammarState {
-        GrammarState(self.0.deep_clone())
+        GrammarState { matcher: self.0.deep_clone(), allowed: None }
     }
 }
 
 /// How far one reply is in a grammar.
-pub(crate) struct GrammarState(Matcher);
+pub(crate) struct GrammarState {
+    matcher: Matcher,
+    /// The tokens that may come next, once they have been worked out.
+    allowed: Option<SimpleVob>,
+}
 
 opaque_debug!(GrammarState);
 
 impl GrammarState {
+    fn allowed(&mut self) -> Result<&SimpleVob> {
+        let allowed = self.allowed.take().map_or_else(|| self.matcher.compute_mask_or_eos().map_err(unusable), Ok)?;
+        Ok(self.allowed.insert(allowed))
+    }
+
+    /// The next token, if only one is allowed.
+    pub fn forced_token(&mut self) -> Result<Option<u32>> {
+        let allowed = self.allowed()?;
+        Ok(allowed.first_bit_set().filter(|_| allowed.num_set() == 1).map(|token| token as u32))
+    }
+
+    /// The usual tokens for the text that must come next. A model is free to spell it with others.
+    pub fn likely_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        // Looking ahead changes the parser's state.
+        let forced = self.matcher.clone().compute_ff_bytes();
+        let Some(text) = forced.utf8_chunks().next().map(|chunk| chunk.valid()) else { return Vec::new() };
+        let tokens = tokenizer.encode(text).unwrap_or_default();
+        // Some tokenizers put a space before a text.
+        let is_exact = tokens.iter().flat_map(|&token| tokenizer.bytes(token)).eq(text.as_bytes());
+        if is_exact { tokens } else { Vec::new() }
+    }
+
     /// Sets the logit of each token that may not come next to minus infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<()> {
-        let allowed: SimpleVob = self.0.compute_mask_or_eos().map_err(unusable)?;
+        let allowed = self.allowed()?;
         // A model may have more logits than its vocabulary has tokens.
         let words = allowed.as_slice().iter().copied().chain(std::iter::repeat(0));
         for (logits, word) in logits.chunks_mut(32).zip(words) {
@@ -141,8 +167,9 @@ impl GrammarState {
     }
 
     pub fn accept(&mut self, token: u32) -> Result<()> {
+        self.allowed = None;
         // Once the grammar is complete, only an end token can have been drawn.
-        if self.0.is_stopped() { Ok(()) } else { self.0.consume_token(token).map_err(unusable) }
+        if self.matcher.is_stopped() { Ok(()) } else { self.matcher.consume_token(token).map_err(unusable) }
     }
 }
 

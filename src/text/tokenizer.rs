@@ -140,6 +140,12 @@ impl Tokenizer {
         self.bytes.get(token as usize).map_or(&[], Vec::as_slice)
     }
 
+    /// Whether each token that both have stands for the same text.
+    pub(crate) fn spells_like(&self, other: &Self) -> bool {
+        // One may have a control token where the other has padding.
+        self.bytes.iter().zip(&other.bytes).all(|(ours, theirs)| ours == theirs || ours.is_empty() || theirs.is_empty())
+    }
+
     pub(crate) fn control_spelling(&self, token: u32) -> Option<&str> {
         self.controls.get(&token).map(String::as_str)
     }

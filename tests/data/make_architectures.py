@@ -269,6 +269,9 @@ CASES: dict[str, dict] = {
     "nemotron_h_moe": NEMOTRON_EXPERTS,
     "nemotron_h_moe latent": NEMOTRON_EXPERTS | {"moe_latent_size": 32},
 }
+# With a prediction block, which `transformers` leaves out.
+CASES |= {f"{name} mtp": CASES[name] | {"mtp_num_hidden_layers": 1} for name in ("qwen35", "qwen35moe")}
+CASES["glm4moe mtp"] = CASES["glm4moe"] | {"num_nextn_predict_layers": 1}
 # The converter drops or replaces these settings, so that its file is a slightly different model.
 AS_CONVERTED: dict[str, dict] = {
     "mistral": {"sliding_window": None},
@@ -320,7 +323,7 @@ def convert(folder: Path, tensors: dict[str, torch.Tensor]) -> gguf.GGUFReader:
     vocabulary = {str(token): token for token in range(SIZES["vocab_size"])}
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))
     target = folder / f"{len(list(folder.iterdir()))}.gguf"
-    flags = ["--no-mtp"] if family.supports_mtp_export else []
+    flags = ["--no-mtp"] if family.supports_mtp_export and not block_names(json.loads(text)) else []
     sys.argv[1:] = [str(folder), "--outfile", str(target), "--outtype", "f32", *flags]
     convert_hf_to_gguf.main()
     return gguf.GGUFReader(target)
@@ -366,10 +369,64 @@ def blank(config: dict, folder: Path) -> tuple[dict, dict[str, torch.Tensor]]:
     return config, tensors
 
 
+def block_names(config: dict) -> list[str]:
+    """Of a prediction block: its layer, its projection, and its norms of the token, the state and the result."""
+    if config.get("mtp_num_hidden_layers"):
+        return ["mtp.layers.0", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+    if config["model_type"] == "glm4_moe" and config.get("num_nextn_predict_layers"):
+        layer = f"model.layers.{config['num_hidden_layers']}"
+        return [layer, *(f"{layer}.{name}" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))]
+    return []
+
+
+def one_layer(config: dict) -> dict:
+    return config | {"num_hidden_layers": 1, "layer_types": [FULL], "first_k_dense_replace": 0}
+
+
+def block_blanks(config: dict) -> dict[str, torch.Tensor]:
+    layer, projection, *norms = block_names(config)
+    with tempfile.TemporaryDirectory() as name:
+        _, tensors = blank(one_layer(config), Path(name))
+    width = config["hidden_size"]
+    blanks = {layer + key.partition("layers.0")[2]: it for key, it in tensors.items() if "layers.0" in key}
+    blanks[f"{projection}.weight"] = torch.zeros(width, 2 * width)
+    return blanks | {f"{norm}.weight": torch.zeros(width) for norm in norms}
+
+
+def predicted(config: dict, tensors: dict[str, torch.Tensor], model: transformers.PreTrainedModel) -> torch.Tensor:
+    """The block's logits. It is a model of one layer, whose embeddings are made of the token and the last state."""
+    layer, projection, token_norm, state_norm, last_norm = block_names(config)
+    with tempfile.TemporaryDirectory() as name:
+        _, own = blank(one_layer(config), Path(name))
+        for key in own:
+            if "layers.0" in key:
+                own[key] = tensors[layer + key.partition("layers.0")[2]]
+            else:
+                own[key] = tensors[f"{last_norm}.weight" if key.endswith("norm.weight") else key]
+        safetensors.torch.save_file(own, Path(name) / "model.safetensors", {"format": "pt"})
+        block = type(model).from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+
+    def normed(rows: torch.Tensor, name: str) -> torch.Tensor:
+        norm = copy.deepcopy(model.model.norm)
+        norm.weight.data = tensors[f"{name}.weight"]
+        return norm(rows)
+
+    tokens = torch.tensor([TOKENS])
+    states = model.model(tokens, use_cache=False).last_hidden_state.roll(1, dims=1)
+    states[:, 0] = 0
+    joined = torch.cat([normed(model.model.embed_tokens(tokens), token_norm), normed(states, state_norm)], dim=-1)
+    return block(inputs_embeds=joined @ tensors[f"{projection}.weight"].T, use_cache=False).logits[0, POSITIONS]
+
+
+def rounded(logits: torch.Tensor) -> list[float]:
+    return [round(it, 4) for it in logits.flatten().tolist()]
+
+
 def case(config: dict) -> dict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         published, blanks = blank(config, folder)
+        blanks |= block_blanks(config) if block_names(config) else {}
         is_quantised = "quantization_config" in config
         saved = json.loads((folder / "config.json").read_text())
         saved |= {"quantization_config": config["quantization_config"]} if is_quantised else {}
@@ -385,6 +442,7 @@ def case(config: dict) -> dict:
         model = maker.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
         with torch.no_grad():
             logits = model.float()(torch.tensor([TOKENS]), use_cache=False).logits[0, POSITIONS]
+            of_block = {"predicted": rounded(predicted(config, tensors, model))} if block_names(config) else {}
 
         # The converter expects the settings as their makers publish them.
         for_converter = json.loads(json.dumps(saved).replace("indexed_attention", FULL))
@@ -399,9 +457,9 @@ def case(config: dict) -> dict:
         "configs": [published, saved],
         "tensors": shapes,
         "integers": {key: it.tolist() for key, it in integers.items()},
-        "logits": [round(it, 4) for it in logits.flatten().tolist()],
+        "logits": rounded(logits),
         "gguf": as_gguf,
-    }
+    } | of_block
 
 
 def line(name: str) -> str:

@@ -385,7 +385,7 @@ static VkResult CreateShaderModule(VkDevice device, const VkShaderModuleCreateIn
     return result;
 }
 
-// ---- queues: family 1, transfer only, is a second door to lavapipe's one queue
+// ---- queues: family 1, transfer only, or else queue 1 of family 0, is a second door to lavapipe's one queue
 
 typedef struct { VK_LOADER_DATA loader; VkQueue real; VkDevice device; } Queue;
 static VkQueue unwrap(VkQueue queue) { return ((Queue *)queue)->real; }
@@ -396,6 +396,7 @@ static void GetPhysicalDeviceQueueFamilyProperties(VkPhysicalDevice gpu, uint32_
     if (!out || *count > families()) *count = families();
     for (uint32_t i = 0; out && i < *count; i++) {
         real_GetPhysicalDeviceQueueFamilyProperties(gpu, &(uint32_t){1}, &out[i]);
+        if (i == 0) out[i].queueCount = number("queues", 1);
         if (i == 1) out[i].queueFlags = VK_QUEUE_TRANSFER_BIT;
     }
 }
@@ -404,6 +405,7 @@ static void GetPhysicalDeviceQueueFamilyProperties2(VkPhysicalDevice gpu, uint32
     if (!out || *count > families()) *count = families();
     for (uint32_t i = 0; out && i < *count; i++) {
         real_GetPhysicalDeviceQueueFamilyProperties2(gpu, &(uint32_t){1}, &out[i]);
+        if (i == 0) out[i].queueFamilyProperties.queueCount = number("queues", 1);
         if (i == 1) out[i].queueFamilyProperties.queueFlags = VK_QUEUE_TRANSFER_BIT;
     }
 }
@@ -424,7 +426,7 @@ static void GetDeviceQueue(VkDevice device, uint32_t family, uint32_t index, VkQ
     LOCKED({
         size_t slot = 0;
         while (table[slot].device && table[slot].device != device) slot++;
-        Queue *queue = &table[slot].queues[family];
+        Queue *queue = &table[slot].queues[family + index];
         if (!queue->real) set_loader_magic_value(queue);
         table[slot].device = device;
         queue->real = real, queue->device = device;
@@ -462,9 +464,11 @@ static bool drains(VkQueue queue) {
     pthread_mutex_unlock(&queue_lock);
     return DIRECT(WaitForFences)(device, 1, &fence, VK_TRUE, 500000000) == VK_SUCCESS;
 }
-// Counts a submission. A loss waits for one at which earlier work has drained, so that freeing is safe.
+// Counts a submission, and spends `walk` microseconds on each imported page, as RADV does.
+// A loss waits for one at which earlier work has drained, so that freeing is safe.
 static bool survives(VkQueue queue) {
     static bool due;
+    usleep(number("walk", 0) * (used[IMPORTED] / 4096));
     LOCKED(due |= ++submits == number("lose_at", 0));
     if (due && drains(queue)) due = false, lost = true, losses++;
     return !lost;

@@ -185,7 +185,7 @@ fn a_matrix_may_have_a_scale_and_so_may_each_expert() {
         for tensor in
             gguf.tensors.iter_mut().filter(|it| is_scaled(&it.name) && it.shape.len() > 1 && !it.name.contains("inp"))
         {
-            let count = tensor.shape.get(2).map_or(1, |&count| count as usize);
+            let count = tensor.shape.get(2).map_or(1, |&count| count);
             let factors = Vec::from_iter((0..count).map(|expert| (2 << ((expert + scales.len() / 2) % 3)) as f32));
             let mut numbers: Vec<f32> = bytemuck::pod_collect_to_vec(&tensor.bytes);
             let each = numbers.len() / count;

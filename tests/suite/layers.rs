@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 /// From the top.
-const LAYERS: &str = "internal api generated engine exec cache sample tune load plan options arch network text format \
+const LAYERS: &str = "internal api generated draft engine exec cache sample tune load plan options arch network text format \
                       source progress backend graph quant host threads error units";
 
 /// Each file of a module, without its comments.

@@ -236,7 +236,8 @@ impl Hardware {
                 let (size, lanes) = (heads.size as u32, subgroup / shape.m);
                 let values = latent.unwrap_or(heads.size) as u32;
                 let slice = values.min(MATRIX_VALUE_SLICE as u32);
-                let is_whole = [size, slice].iter().all(|it| it % shape.n.max(shape.k) == 0) && values % slice == 0;
+                let is_whole =
+                    [size, slice].iter().all(|it| it % shape.n.max(shape.k) == 0) && values.is_multiple_of(slice);
                 if !is_whole || !(1..=depth / 8).contains(&lanes) {
                     return false;
                 }

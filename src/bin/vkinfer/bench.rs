@@ -1,18 +1,23 @@
 //! `vkinfer bench`
 
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::{
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vkinfer::{
-    Model, ModelFile, Source,
+    Message, Model, ModelFile, Source,
     backend::cpu::CpuBackend,
     internal::{self, Ceilings, Generated, Size, gpu::KernelTime},
 };
 
 use crate::{
+    WrongUsage,
     args::{self, Gpus, ModelArgs},
-    input, parallel_runs,
+    drafts::DraftArgs,
+    input, parallel_runs, reply_runs,
     runs::{Phase, Runs},
     terminal::{self, out, row},
 };
@@ -24,13 +29,16 @@ pub struct Args {
     /// Decode this many sequences together; the rate is their sum
     #[arg(long, value_name = "N", default_value = "1")]
     parallel: NonZeroUsize,
-    /// Make up a model with random weights: llama-8b, qwen3-30b-a3b, big, small or small-moe, and
-    /// :LAYERS to change its depth
+    /// Make up a model with random weights: llama-8b, llama-70b, qwen3-32b, qwen3-30b-a3b, big, small or small-moe,
+    /// and :LAYERS to change its depth
     #[arg(long, value_name = "NAME", conflicts_with_all = ["model", "hf_repo", "file"])]
     generated: Option<Generated>,
     /// Take the tokens from this text, and not at random: which experts are used depends on them
     #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
+    /// Time the reply to the message in this file, of up to -n tokens, with drafts as in `run`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["generated", "file", "parallel", "profile", "n_prompt", "depth"])]
+    reply_to: Option<PathBuf>,
     /// List the time in each kernel, from the GPU's timestamps; this slows the run
     #[arg(long)]
     profile: bool,
@@ -39,6 +47,8 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
 }
 
 #[derive(Serialize)]
@@ -71,6 +81,10 @@ struct DeviceReport {
 }
 
 pub fn main(args: Args) -> Result<()> {
+    if let Some(path) = &args.reply_to {
+        return time_reply(&args, path);
+    }
+    ensure!(!args.drafts.are_asked_for(), WrongUsage("drafts need real text; give a message with --reply-to".into()));
     let text = args.file.as_ref().map(|path| input::read_text("-f", path, &args.model.name)).transpose()?;
     let prepare = |file: &ModelFile| tokens(&args, text.as_deref(), file);
     let (file, gpus, tokens) = match args.generated {
@@ -115,6 +129,15 @@ pub fn main(args: Args) -> Result<()> {
         devices: devices.collect(),
     };
     if args.json { terminal::json(&report) } else { print(&report) }
+}
+
+fn time_reply(args: &Args, path: &Path) -> Result<()> {
+    let message = [Message::user(input::read_text("--reply-to", path, &args.model.name)?)];
+    let (mut file, gpus, prompt) = args.model.open(|file| Ok(file.tokenizer()?.encode_chat(&message)?))?;
+    let mut options = args.model.options(&gpus);
+    args.drafts.apply(&args.model.name, &mut file, &mut options)?;
+    let mut engine = args::load(file, options)?.engine(&args.drafts.engine_options())?;
+    reply_runs::report(&mut engine, &prompt, args.runs.n_gen as usize, args.runs.repetitions, args.json)
 }
 
 fn measure(args: &Args, model: &Model, gpus: &Gpus, tokens: &[u32]) -> Result<[Phase; 2]> {

@@ -63,6 +63,16 @@ impl ModelName {
         Self { model: path.to_owned(), hf_repo: None, ..self.clone() }
     }
 
+    /// The same flags for downloads, with another path or hub name.
+    pub fn other(&self, name: &Path) -> Self {
+        Self { hf_file: None, ..self.at(name) }
+    }
+
+    /// The path, if it names a file.
+    pub fn local_file(&self) -> Option<&Path> {
+        (self.hf_repo.is_none() && self.model.is_file()).then_some(&self.model)
+    }
+
     /// `None` for a local model.
     pub fn on_hub(&self) -> Result<Option<HubModel>> {
         let name = match (&self.hf_repo, &self.hf_file) {

@@ -8,6 +8,7 @@ use vkinfer::{
 
 use crate::{
     args::{ModelArgs, cpu_notice},
+    drafts::DraftArgs,
     hints,
     terminal::{self, out, row},
 };
@@ -19,11 +20,14 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (file, gpus, ()) = args.model.open_source(args.model.name.header_source()?, |_| Ok(()))?;
-    let options = args.model.options(&gpus);
+    let (mut file, gpus, ()) = args.model.open_source(args.model.name.header_source()?, |_| Ok(()))?;
+    let mut options = args.model.options(&gpus);
+    args.drafts.apply(&args.model.name, &mut file, &mut options)?;
     internal::know_speeds(&options)?;
     let plan = file.plan(&options)?;
     plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -59,6 +63,9 @@ pub fn main(args: Args) -> Result<()> {
     for device in &plan.devices {
         out!("{}", terminal::escape(&format!("{} is {}: {}", device.name, device.rung, device.reason)))?;
         in_ram(device).iter().try_for_each(|line| out!("  {line}"))?;
+        if device.draft_bytes > 0 {
+            out!("  {} of its total are for the model that drafts", Size(device.draft_bytes))?;
+        }
     }
     if let Some(notice) = cpu_notice(&plan) {
         out!("{notice}")?;

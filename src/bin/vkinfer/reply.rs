@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
-use vkinfer::{ChatOptions, ChatPrompt, ControlTokens, GenerateOptions, Generation, Sampler, Sampling, Session};
+use vkinfer::{ChatOptions, ChatPrompt, ControlTokens, GenerateOptions, Sampler, Sampling};
 
-use crate::{WrongUsage, hints, parsed_reply::ParsedReply, prompt::PromptArgs, terminal};
+use crate::{WrongUsage, hints, parsed_reply::ParsedReply, prompt::PromptArgs};
 
 #[derive(clap::Args)]
 pub struct ReplyArgs {
@@ -127,16 +127,4 @@ impl SamplingArgs {
         sampling.seed = self.seed.0;
         sampling
     }
-}
-
-/// Computes the prompt, with a bar if it is long.
-pub fn start<'a>(
-    session: &'a mut Session,
-    prompt: &[u32],
-    options: &GenerateOptions,
-) -> vkinfer::Result<Generation<'a>> {
-    // The bar goes when this function returns, also if the prompt was cancelled.
-    let (_bar, progress) = terminal::prompt_bar();
-    session.set_progress(Some(progress));
-    session.generate(prompt, options)
 }

@@ -7,16 +7,18 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use vkinfer::{ChatOptions, Grammar, Message, StopReason};
+use vkinfer::{ChatOptions, Grammar, Message, Request, StopReason};
 
 use crate::{
     WrongUsage,
     args::{self, ModelArgs},
     conversation::{self, ConstraintArgs, TemplateArgs},
+    drafts::DraftArgs,
+    generation::Generation,
     input,
     printer::Printer,
     prompt::PromptArgs,
-    reply::{self, ReplyArgs},
+    reply::ReplyArgs,
     terminal,
 };
 
@@ -41,6 +43,8 @@ pub struct Args {
     constraint: ConstraintArgs,
     #[command(flatten)]
     template: TemplateArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
 }
 
 impl Args {
@@ -81,7 +85,7 @@ pub fn main(args: Args) -> Result<()> {
     let text = args.text()?;
     let chat = args.chat_options()?;
     let messages = Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&text)]));
-    let (file, gpus, (prompt, options, mut parsed)) = args.model.open(|file| {
+    let (mut file, gpus, (prompt, options, mut parsed)) = args.model.open(|file| {
         let tokenizer = file.tokenizer()?;
         let mut options = args.reply.options(file.recommended_sampling(), &args.prompt);
         let (prompt, options, parsed) = if args.raw {
@@ -97,13 +101,17 @@ pub fn main(args: Args) -> Result<()> {
     })?;
     let mut loading = args.model.options(&gpus);
     loading.warm_up = Some(prompt.len());
+    args.drafts.apply(&args.model.name, &mut file, &mut loading)?;
     let model = args::load(file, loading)?;
-    let mut session = model.session()?;
-    check_fits(prompt.len(), session.context())?;
+    let mut engine_options = args.drafts.engine_options();
+    // No later request could reuse anything.
+    engine_options.host_cache_bytes = 0;
+    let mut engine = model.engine(&engine_options)?;
+    check_fits(prompt.len(), engine.context())?;
     let has_warned = args.warn_of_unread_text();
 
     let start = Instant::now();
-    let mut generation = reply::start(&mut session, &prompt, &options)?;
+    let mut generation = Generation::start(&mut engine, Request::new(prompt.clone(), options), || true)?;
     let prefill = start.elapsed();
     let tokenizer = model.tokenizer()?;
     match &mut parsed {
@@ -112,24 +120,25 @@ pub fn main(args: Args) -> Result<()> {
     }
     let decode = start.elapsed() - prefill;
 
-    if generation.stop_reason() == Some(StopReason::ContextFull) {
+    if generation.stop_reason == Some(StopReason::ContextFull) {
         tracing::warn!("the context is full, so the text is cut short; raise --ctx-size");
     }
-    if generation.stop_reason() == Some(StopReason::TokenLimit) && chat.constraint.is_some() {
+    if generation.stop_reason == Some(StopReason::TokenLimit) && chat.constraint.is_some() {
         tracing::warn!("the answer is cut short, and may not have its form; raise --n-predict");
     }
     // The other end of a pipe may have been slow to write.
     if !has_warned {
         args.warn_of_unread_text();
     }
-    // The first token comes from the prompt's own step, and the one that ends the text takes one.
-    let generated = generation.tokens().len();
-    let steps = session.tokens().len() - prompt.len();
+    generation.log_drafts();
+    // The first token comes from the prompt's own step, and the one that ends the text counts.
+    let generated = generation.tokens.len();
+    let decoded = generation.drafts.tokens.saturating_sub(1);
     terminal::note(format_args!(
         "prompt: {} tokens, {:.1} tokens/s; reply: {generated} tokens, {:.1} tokens/s",
         prompt.len(),
         prompt.len() as f64 / prefill.as_secs_f64(),
-        steps as f64 / decode.as_secs_f64().max(1e-9),
+        decoded as f64 / decode.as_secs_f64().max(1e-9),
     ));
     Ok(())
 }

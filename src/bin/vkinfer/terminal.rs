@@ -115,22 +115,13 @@ pub fn step_bar(action: &'static str) -> OnProgress {
     })
 }
 
-/// A bar for a prompt that is long enough to wait for. It lasts no longer than the first value.
-pub fn prompt_bar() -> (ProgressBar, OnProgress) {
+/// A bar for a prompt that is long enough to wait for. It goes when it is dropped.
+pub fn prompt_bar(tokens: usize) -> ProgressBar {
     const FEWEST_TOKENS: usize = 256;
     let style = ProgressStyle::with_template("reading the prompt {wide_bar} {pos}/{len} tokens");
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);
-    let weak = bar.downgrade();
-    let progress = OnProgress::new(move |Progress { done, total, .. }| {
-        if let Some(bar) = weak.upgrade().filter(|_| total >= FEWEST_TOKENS) {
-            if done == 0 {
-                bar.set_draw_target(ProgressDrawTarget::stderr());
-                bar.set_length(total as u64);
-            }
-            bar.set_position(done as u64);
-        }
-        ControlFlow::Continue(())
-    });
-    (bar, progress)
+    let bar = if tokens >= FEWEST_TOKENS { ProgressBar::new(tokens as u64) } else { ProgressBar::hidden() };
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.tick();
+    bar
 }

@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// A matrix that a step uses at most this often is not worth moving to the device.
-const FEW_USES: usize = 8;
+pub(crate) const FEW_USES: usize = 8;
 /// The same for an expert, on average. Read in place, it crosses the bus once for each use.
 const FEW_USES_OF_AN_EXPERT: usize = 2;
 /// The device takes a dispatch for each shard of experts that it reads in place.

@@ -22,6 +22,7 @@ use std::{
     sync::{Arc, Once, atomic::AtomicBool},
 };
 
+pub(crate) use access::FEW_USES;
 use parking_lot::Mutex;
 pub(super) use program::OffloadProgram;
 pub(super) use run::Leg;

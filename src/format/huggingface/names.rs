@@ -34,9 +34,17 @@ pub(super) fn translate(name: &str, naming: &Naming) -> Option<String> {
     while let Some(rest) = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)) {
         name = rest;
     }
-    let Some((layer, rest)) = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) else {
-        return in_tables(name, naming, MODEL_TENSORS);
-    };
+    if let Some(rest) = name.strip_prefix("mtp.layers.0.") {
+        return Some(format!("mtp.{}", in_layer(rest, naming)?));
+    }
+    match name.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {
+        Some((layer, rest)) => Some(format!("blk.{layer}.{}", in_layer(rest, naming)?)),
+        None => in_tables(name, naming, MODEL_TENSORS),
+    }
+}
+
+/// For what follows a layer's number.
+fn in_layer(rest: &str, naming: &Naming) -> Option<String> {
     // Old checkpoints hold the rotary frequencies, which the settings determine.
     if rest.ends_with("rotary_emb.inv_freq") {
         return None;
@@ -47,7 +55,7 @@ pub(super) fn translate(name: &str, naming: &Naming) -> Option<String> {
         let translated = in_tables(&format!("{owner}.{matrix}"), naming, LAYER_TENSORS)?;
         Some(translated.replacen('.', &format!(".{expert}."), 1))
     });
-    Some(format!("blk.{layer}.{}", of_one_expert.or_else(|| in_tables(&rest, naming, LAYER_TENSORS)).unwrap_or(rest)))
+    Some(of_one_expert.or_else(|| in_tables(&rest, naming, LAYER_TENSORS)).unwrap_or(rest))
 }
 
 /// A table names either a module, whose `weight` and `bias` follow it, or one tensor in full.

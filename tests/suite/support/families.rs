@@ -139,6 +139,14 @@ impl Family {
         assert_within(&POSITIONS.map(|at| &all[at * VOCABULARY..][..VOCABULARY]).concat(), &self.expected, 3e-3);
     }
 
+    /// Holds the logits of its prediction block against those of one that is made of `transformers`' layers.
+    #[track_caller]
+    pub fn check_block(&self, model: &Model) {
+        let all = vkinfer::internal::prediction_logits(model, &Self::tokens()).unwrap();
+        let expected: Vec<f32> = serde_json::from_value(CASES[&self.name]["predicted"].clone()).unwrap();
+        assert_within(&POSITIONS.map(|at| &all[at * VOCABULARY..][..VOCABULARY]).concat(), &expected, 3e-3);
+    }
+
     /// Of the last token.
     #[track_caller]
     pub fn check_last(&self, logits: &[f32]) {

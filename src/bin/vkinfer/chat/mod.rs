@@ -8,17 +8,19 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use vkinfer::{ChatOptions, ChatPrompt, Error, GenerateOptions, Message, Session, StopReason, Tokenizer};
+use vkinfer::{ChatOptions, ChatPrompt, Engine, Error, GenerateOptions, Message, Request, StopReason, Tokenizer};
 
 use self::lines::Lines;
 use crate::{
     WrongUsage,
     args::{self, ModelArgs},
     conversation::{ConstraintArgs, TemplateArgs},
+    drafts::DraftArgs,
+    generation::Generation,
     input,
     printer::Printer,
     prompt::PromptArgs,
-    reply::{self, ReplyArgs},
+    reply::ReplyArgs,
     terminal,
 };
 
@@ -50,6 +52,8 @@ pub struct Args {
     constraint: ConstraintArgs,
     #[command(flatten)]
     template: TemplateArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
 }
 
 pub fn main(args: Args) -> Result<()> {
@@ -62,19 +66,19 @@ pub fn main(args: Args) -> Result<()> {
     rendering.constraint = args.constraint.constraint(&args.model.name)?;
     // A template that cannot work should say so before the wait for the weights.
     let trial = Vec::from_iter(system.iter().cloned().chain([Message::user("Hello")]));
-    let (file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.prepare_chat(&trial, &rendering)?))?;
+    let (mut file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.prepare_chat(&trial, &rendering)?))?;
     let options = args.reply.options(file.recommended_sampling(), &args.prompt);
-    let model = args::load(file, args.model.options(&gpus))?;
-    let session = model.session()?;
+    let mut loading = args.model.options(&gpus);
+    args.drafts.apply(&args.model.name, &mut file, &mut loading)?;
+    let model = args::load(file, loading)?;
+    let engine = model.engine(&args.drafts.engine_options())?;
 
     // The line editor installs a handler of its own for Ctrl-C, so ours must come after it.
     let lines = Lines::open()?;
-    let canceller = session.canceller();
-    ctrlc::set_handler(move || {
+    ctrlc::set_handler(|| {
         if !REPLYING.swap(false, Relaxed) {
             process::exit(INTERRUPTED);
         }
-        canceller.cancel();
     })?;
     if lines.is_typed() {
         terminal::note("Ctrl-C stops a reply, Ctrl-D ends the chat, and /help says more.");
@@ -82,7 +86,7 @@ pub fn main(args: Args) -> Result<()> {
     let mut chat = Chat {
         tokenizer: model.tokenizer()?,
         flags: &args.reply,
-        session,
+        engine,
         options,
         rendering,
         lines,
@@ -102,7 +106,7 @@ fn is_command(line: &str) -> bool {
 struct Chat<'a> {
     tokenizer: &'a Tokenizer,
     flags: &'a ReplyArgs,
-    session: Session,
+    engine: Engine,
     options: GenerateOptions,
     rendering: ChatOptions,
     lines: Lines,
@@ -145,10 +149,6 @@ impl Chat<'_> {
             }
             Err(error) => return Err(error),
         };
-        let reused =
-            iter::zip(self.session.tokens(), &prompt.tokens).take_while(|(held, wanted)| held == wanted).count();
-        tracing::info!("prompt: {} tokens, {reused} of them already in the cache", prompt.tokens.len());
-
         REPLYING.store(true, Relaxed);
         let reply = self.reply(&prompt);
         REPLYING.store(false, Relaxed);
@@ -165,7 +165,7 @@ impl Chat<'_> {
     /// The prompt for a question. If that does not fit, the user may drop the oldest turns.
     fn make_room(&mut self, question: &Message) -> Result<ChatPrompt> {
         let whole = self.prompt(0, question)?;
-        let context = self.session.context();
+        let context = self.engine.context();
         if whole.tokens.len() <= context {
             return Ok(whole);
         }
@@ -191,26 +191,33 @@ impl Chat<'_> {
     /// Prints the reply, and returns as much of it as came before any Ctrl-C.
     fn reply(&mut self, prompt: &ChatPrompt) -> Result<Option<Message>> {
         let (options, mut parsed) = self.flags.for_chat(&self.options, prompt, &self.rendering);
-        let mut generation = match reply::start(&mut self.session, &prompt.tokens, &options) {
+        let mut request = Request::chat(prompt, &options);
+        request.options = options;
+        let mut generation = match Generation::start(&mut self.engine, request, || REPLYING.load(Relaxed)) {
             Err(Error::Cancelled) => return Ok(None),
             generation => generation?,
         };
+        tracing::info!(
+            "prompt: {} tokens, {} of them already in the cache",
+            prompt.tokens.len(),
+            generation.reused_tokens
+        );
         let pieces = iter::from_fn(|| if REPLYING.load(Relaxed) { generation.next() } else { None });
-        let pieces = pieces.take_while(|piece| !matches!(piece, Err(Error::Cancelled)));
         match &mut parsed {
             Some(parsed) => Printer::default().print(parsed.shown(pieces), true)?,
             None => Printer::after(&prompt.tokens, self.tokenizer).print(pieces, true)?,
         }
-        if generation.stop_reason() == Some(StopReason::ContextFull) {
+        generation.log_drafts();
+        if generation.stop_reason == Some(StopReason::ContextFull) {
             tracing::warn!("the context is full, so the reply is cut short; raise --ctx-size for longer ones");
         }
-        if generation.tokens().is_empty() && !REPLYING.load(Relaxed) {
+        if generation.tokens.is_empty() && !REPLYING.load(Relaxed) {
             return Ok(None);
         }
         if let Some(parsed) = parsed {
             return Ok(Some(parsed.message));
         }
-        let mut reply = self.tokenizer.decode(generation.tokens());
+        let mut reply = self.tokenizer.decode(&generation.tokens);
         reply.truncate(self.options.stop.iter().filter_map(|stop| reply.find(stop)).min().unwrap_or(reply.len()));
         Ok(Some(Message::assistant(reply)))
     }

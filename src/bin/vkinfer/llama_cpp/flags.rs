@@ -18,6 +18,9 @@ pub const SPELLINGS: &[(&str, &str)] = &[
     ("-cmoe", "--cpu-moe"),
     ("-ncmoe", "--n-cpu-moe"),
     ("-ot", "--override-tensor"),
+    ("-md", "--model-draft"),
+    ("-hfd", "--model-draft"),
+    ("-hfrd", "--model-draft"),
     ("-lm", "--load-mode"),
     ("-sys", "--system"),
     ("-sysf", "--system-prompt-file"),
@@ -52,6 +55,23 @@ pub const NOT_NEEDED: &[(&str, &str)] = &[
     ("--cache-prompt --cache-reuse= -cram= --cache-ram=", "a chat always reuses what it has computed"),
     ("-cb --cont-batching -nocb --no-cont-batching", "there is one sequence"),
     ("--op-offload --no-op-offload --no-host --repack -nr --no-repack", "see --host-compute for weights in RAM"),
+    ("--spec-default", "drafts are on by default; see --spec-type"),
+    (
+        "--spec-draft-n-min= --draft-min= --draft-n-min= --spec-draft-p-min= --draft-p-min= --spec-draft-p-split= \
+         --draft-p-split= --spec-ngram-mod-n-min= --spec-ngram-mod-n-max= --spec-ngram-mod-n-match= \
+         --spec-ngram-simple-size-n= --spec-ngram-simple-size-m= --spec-ngram-simple-min-hits= \
+         --spec-ngram-map-k-size-n= --spec-ngram-map-k-size-m= --spec-ngram-map-k-min-hits= \
+         --spec-ngram-map-k4v-size-n= --spec-ngram-map-k4v-size-m= --spec-ngram-map-k4v-min-hits= \
+         --spec-ngram-size-n= --spec-ngram-size-m= --spec-ngram-min-hits=",
+        "drafts tune themselves",
+    ),
+    (
+        "-ngld= --gpu-layers-draft= --n-gpu-layers-draft= --spec-draft-ngl= -devd= --device-draft= \
+         --spec-draft-device= -ctkd= --cache-type-k-draft= --spec-draft-type-k= -ctvd= --cache-type-v-draft= \
+         --spec-draft-type-v= -td= --threads-draft= --spec-draft-threads= -tbd= --threads-batch-draft= -otd= \
+         --override-tensor-draft= -cmoed --cpu-moe-draft -ncmoed= --n-cpu-moe-draft=",
+        "a draft model lies whole beside the output head, with the model's own settings",
+    ),
     ("--no-mmproj --no-mmproj-auto --no-mmproj-offload", "only text is run"),
     ("--reasoning-format=", "reasoning stays between its markers, and is dim at a terminal"),
     (
@@ -90,12 +110,6 @@ pub const REFUSED: &[(&str, &str)] = &[
     ("--pooling --rerank --reranking", "embeddings are pooled as the model's file says, and there is no reranking"),
     ("-mm --mmproj --image --audio --video", "only text is run; leave it out"),
     ("--lora --lora-scaled --control-vector --control-vector-scaled", "merge it into the model's weights first"),
-    (
-        "-md --model-draft -hfd -hfrd --hf-repo-draft -ngld --gpu-layers-draft -devd --device-draft -ctkd -ctvd -td \
-         -otd -cmoed -ncmoed --draft --draft-max --draft-min --draft-p-min --spec-type=none --spec-default \
-         --spec-draft-model --spec-draft-n-max --spec-draft-n-min",
-        "there is no speculative decoding; leave it out",
-    ),
     (
         "--samplers --sampler-seq --sampling-seq --mirostat=0 --mirostat-lr --mirostat-ent --typical=1 --typical-p=1 \
          --top-nsigma=-1 --top-n-sigma=-1 --xtc-probability=0 --xtc-threshold --dynatemp-range=0 --dynatemp-exp \

@@ -33,7 +33,7 @@ use tokio::sync::{Semaphore, oneshot};
 use vkinfer::{ChatOptions, EngineOptions, GenerateOptions, Model, internal};
 
 use self::{guard::Guard, metrics::Metrics, worker::Worker};
-use crate::{args::ModelArgs, conversation::TemplateArgs, reply::SamplingArgs, terminal::out};
+use crate::{args::ModelArgs, conversation::TemplateArgs, drafts::DraftArgs, reply::SamplingArgs, terminal::out};
 
 /// Rendering and tokenizing take the processor from the engine, so few run at once.
 const PROMPT_THREADS: usize = 4;
@@ -77,6 +77,8 @@ pub struct Args {
     template: TemplateArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
 }
 
 fn parallel(text: &str) -> Result<NonZeroUsize, std::num::ParseIntError> {
@@ -85,7 +87,7 @@ fn parallel(text: &str) -> Result<NonZeroUsize, std::num::ParseIntError> {
 
 impl Args {
     fn engine_options(&self) -> EngineOptions {
-        let mut options = EngineOptions::default();
+        let mut options = self.drafts.engine_options();
         options.host_cache_bytes = match self.cache_ram {
             Some(mib) => usize::try_from(mib).map_or(usize::MAX / 2, |mib| mib << 20),
             None => MOST_DEFAULT_CACHE_BYTES.min(internal::available_memory() / 2),

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
 use vkinfer::{Engine, Event, Logprobs, Model, Request, RequestId, StopReason, Tokenizer, internal};
 
 use super::{Args, Loaded, Server, error::ApiError};
-use crate::{args, hints, terminal};
+use crate::{args, drafts, hints, terminal};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -116,10 +116,11 @@ impl Worker {
 
     fn load(&self) -> Result<(Model, Engine)> {
         // The tokenizer is built here, so that no request waits for it.
-        let (file, gpus, ()) = self.args.model.open(|file| Ok(file.tokenizer().map(drop)?))?;
+        let (mut file, gpus, ()) = self.args.model.open(|file| Ok(file.tokenizer().map(drop)?))?;
         let defaults = self.args.sampling.options(file.recommended_sampling());
         let mut options = self.args.model.options(&gpus);
         options.parallel = self.args.parallel.get();
+        self.args.drafts.apply(&self.args.model.name, &mut file, &mut options)?;
         let model = args::load(file, options)?;
         let engine = model.engine(&self.args.engine_options())?;
         self.server.metrics.set_stats(Some(engine.stats()));
@@ -182,16 +183,20 @@ impl Worker {
                 client.send(Update::Text(text, logprobs.map(|logprobs| odds(token, &logprobs, tokenizer))));
             }
             Event::Embedding { vector, .. } => client.send(Update::Embedding(vector)),
-            Event::Finished { reason, text, reused_tokens, stop_string, error, .. } => {
+            Event::Finished { reason, text, reused_tokens, stop_string, error, drafts, .. } => {
                 let Client { prompt_tokens, generated_tokens, queued, .. } = *client;
                 metrics.prompt_tokens.inc_by(prompt_tokens as u64);
                 metrics.reused_tokens.inc_by(reused_tokens as u64);
                 metrics.cancelled_requests.inc_by(u64::from(reason == StopReason::Cancelled));
+                metrics.reply_passes.inc_by(drafts.passes as u64);
+                metrics.drafted_tokens.inc_by(drafts.drafted as u64);
+                metrics.accepted_tokens.inc_by(drafts.accepted as u64);
                 metrics.request.observe(queued.elapsed());
                 tracing::info!(
                     "{prompt_tokens} tokens in, {reused_tokens} of them cached, {generated_tokens} out, in {:.2} s: \
-                     {reason:?}",
-                    queued.elapsed().as_secs_f64()
+                     {reason:?}; {}",
+                    queued.elapsed().as_secs_f64(),
+                    drafts::describe(&drafts)
                 );
                 let outcome = Outcome { reason, stop_string, prompt_tokens, reused_tokens, generated_tokens };
                 let updates = client.updates.clone();

@@ -1,19 +1,27 @@
 //! Many sequences at once: takes the scheduler's passes through an executor, and draws their tokens.
 
-use std::collections::{BTreeMap, VecDeque};
+mod draws;
+mod embeddings;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Instant,
+};
 
 use super::Model;
 use crate::{
-    EngineStats, Error, Event, Logprobs, Progress, Request, RequestId, Result, StopReason,
-    cache::Capacity,
-    engine::{Entry, Scheduled, Scheduler},
+    DraftStats, EngineStats, Error, Event, Progress, Request, RequestId, Result, Speculation, StopReason,
+    backend::Batch,
+    cache::{Capacity, Move},
+    draft::{Drafts, Follower, Guesser},
+    engine::{Drafting, Entry, Opening, Scheduled, Scheduler},
     exec::{Executor, Pass, Traffic, Wanted},
-    plan::PAGE_ROWS,
+    plan::{MOST_CHECKED_ROWS, PAGE_ROWS},
     sample::{Pool, Pooling, Reply},
     units::MIB,
 };
 
-/// How an [`Engine`] uses the host. [`LoadOptions`](crate::LoadOptions) decides what it has on the devices.
+/// How an [`Engine`] uses the host, and drafts. [`LoadOptions`](crate::LoadOptions) decides what it has on the devices.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineOptions {
@@ -21,11 +29,17 @@ pub struct EngineOptions {
     ///
     /// A model with sliding windows or recurrent layers reuses no prefix unless a snapshot fits.
     pub host_cache_bytes: usize,
+    /// The most tokens in a draft, with [`LoadOptions::speculation`](crate::LoadOptions::speculation). Each is as long
+    /// as pays, up to this. By default 15, which is also the limit.
+    pub longest_draft: usize,
+    /// Makes every draft as long as it can be, whatever that costs.
+    #[doc(hidden)]
+    pub always_drafts: bool,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { host_cache_bytes: 2048 * MIB }
+        Self { host_cache_bytes: 2048 * MIB, longest_draft: MOST_CHECKED_ROWS - 1, always_drafts: false }
     }
 }
 
@@ -59,11 +73,20 @@ pub struct Engine {
     model: Model,
     scheduler: Scheduler,
     requests: BTreeMap<RequestId, Running>,
-    /// The spans of each pass, the oldest first.
-    in_flight: VecDeque<Vec<Entry>>,
+    drafts: Option<Drafts>,
+    /// The oldest first.
+    in_flight: VecDeque<InFlight>,
     /// Those that the next step returns.
     events: Vec<Event>,
     next_id: u64,
+}
+
+struct InFlight {
+    entries: Vec<Entry>,
+    /// The pass, if a model that drafts is to follow it.
+    to_follow: Option<(Vec<Move>, Batch)>,
+    /// When it was submitted, as long as no other pass shares its time.
+    alone_since: Option<Instant>,
 }
 
 struct Running {
@@ -75,6 +98,8 @@ struct Running {
     tokens_only: bool,
     /// For an embedding, in place of any token.
     pool: Option<Pool>,
+    guesser: Guesser,
+    drafts: DraftStats,
 }
 
 impl Running {
@@ -85,17 +110,24 @@ impl Running {
 }
 
 impl Engine {
-    pub(super) fn new(model: Model, executor: Executor, options: &EngineOptions) -> Self {
+    pub(super) fn new(model: Model, executor: Executor, follower: Option<Executor>, options: &EngineOptions) -> Self {
+        let both = || [&executor].into_iter().chain(&follower);
         let capacity = Capacity {
             page_rows: PAGE_ROWS,
             pages: executor.layout.pages(),
             slots: executor.layout.slots,
-            page_bytes: executor.page_bytes,
-            slot_bytes: executor.slot_bytes,
+            page_bytes: both().map(|it| it.page_bytes).sum(),
+            slot_bytes: both().map(|it| it.slot_bytes).sum(),
             host_bytes: options.host_cache_bytes,
         };
+        let speculation = model.speculation();
+        let longest =
+            if speculation == Speculation::None { 0 } else { options.longest_draft.min(MOST_CHECKED_ROWS - 1) };
+        let drafting = Drafting { longest, is_recurrent: executor.is_recurrent() };
+        let uses_ngrams = speculation != Speculation::Mtp;
         Self {
-            scheduler: Scheduler::new(capacity, executor.layout.sizes.batch, executor.stages),
+            scheduler: Scheduler::new(capacity, executor.layout.sizes.batch, executor.stages, drafting),
+            drafts: (longest > 0).then(|| Drafts::new(&executor, follower, uses_ngrams, !options.always_drafts)),
             executor,
             model,
             requests: BTreeMap::new(),
@@ -126,7 +158,16 @@ impl Engine {
             prompt.truncate(1);
         }
         let pool = pooling.map(|_| Pool::default());
-        let running = Running { prompt_tokens: prompt.len(), reported: 0, reply, logprobs, tokens_only, pool };
+        let running = Running {
+            prompt_tokens: prompt.len(),
+            reported: 0,
+            reply,
+            logprobs,
+            tokens_only,
+            pool,
+            guesser: Guesser::new(prompt.len()),
+            drafts: DraftStats::default(),
+        };
         self.requests.insert(id, running);
         let chunk = self.executor.step_size(prompt.len());
         self.scheduler.add(id, prompt, &snapshots, chunk);
@@ -159,6 +200,7 @@ impl Engine {
     pub fn step(&mut self) -> Result<Vec<Event>> {
         self.advance().inspect_err(|_| {
             self.executor.abandon();
+            self.follower().into_iter().for_each(Follower::abandon);
             self.in_flight.clear();
             self.scheduler.restart();
         })?;
@@ -169,35 +211,31 @@ impl Engine {
         self.executor.traffic()
     }
 
+    fn follower(&mut self) -> Option<&mut Follower> {
+        self.drafts.as_mut()?.follower.as_mut()
+    }
+
     fn advance(&mut self) -> Result<()> {
         while self.in_flight.len() < self.executor.depth()
-            && let Some(Scheduled { moves, batch, entries }) = self.scheduler.schedule()
+            && let Some(scheduled) = self.schedule()?
         {
-            let wanted = match entries.split_last() {
-                _ if entries.iter().any(|entry| self.pools_every_row(entry)) => Wanted::AllRows,
-                Some((last, others)) if !others.iter().any(|entry| entry.draws) => {
-                    if last.draws {
-                        Wanted::LastRow
-                    } else {
-                        Wanted::NoRow
-                    }
-                }
-                _ => Wanted::AllRows,
-            };
-            self.executor.submit(Pass { moves, batch, wanted })?;
-            self.in_flight.push_back(entries);
+            self.submit(scheduled)?;
         }
-        let Some(entries) = self.in_flight.pop_front() else { return Ok(()) };
+        let Some(InFlight { entries, to_follow, alone_since }) = self.in_flight.pop_front() else { return Ok(()) };
         let last_row = self.executor.finish()?;
 
         // Counted from the end, since a pass that wants only its last row may have moved that one.
-        let mut rows_after: usize = entries.iter().map(|entry| entry.positions.len()).sum();
+        let rows: usize = entries.iter().map(Entry::rows).sum();
+        let mut rows_after = rows;
         let mut draws = Vec::new();
         let mut embeddings = Vec::new();
-        for entry in &entries {
-            rows_after -= entry.positions.len();
+        for (index, entry) in entries.iter().enumerate() {
+            rows_after -= entry.rows();
             match self.requests.get(&entry.request).map(|running| &running.pool) {
-                Some(None) if entry.draws => draws.push((last_row - rows_after, entry.request)),
+                Some(None) if entry.draws => {
+                    let last = last_row - rows_after;
+                    draws.extend((last - entry.draft.len()..=last).map(|row| (row, index)));
+                }
                 Some(Some(_)) if entry.draws || self.pools_every_row(entry) => {
                     embeddings.push((last_row - rows_after, entry));
                 }
@@ -209,41 +247,44 @@ impl Engine {
             self.executor.wait()?;
         }
         entries.iter().for_each(|entry| self.report_progress(entry));
-        let together = self.executor.layout.sizes.logit_rows;
-        for neighbours in draws.chunk_by(|a, b| a.0 + 1 == b.0) {
-            neighbours.chunks(together).try_for_each(|draws| self.draw_rows(draws))?;
+        let accepted = self.draw_all(&entries, &draws)?;
+        embeddings.into_iter().try_for_each(|(last_row, entry)| self.pool_rows(last_row, entry))?;
+
+        let Some(drafts) = &mut self.drafts else { return Ok(()) };
+        if let Some(start) = alone_since.filter(|_| entries.iter().all(|entry| entry.is_decoding && entry.draws)) {
+            drafts.observe_pass(rows, start.elapsed());
         }
-        embeddings.into_iter().try_for_each(|(last_row, entry)| self.pool_rows(last_row, entry))
+        let Some((follower, (moves, batch))) = drafts.follower.as_mut().zip(to_follow) else { return Ok(()) };
+        let states = if follower.needs_states() { self.executor.hidden_states(0..rows)? } else { Vec::new() };
+        follower.follow(&moves, &batch, &entries, &accepted, &states)
     }
 
-    fn pools_every_row(&self, entry: &Entry) -> bool {
-        let is_embedding = self.requests.get(&entry.request).is_some_and(|running| running.pool.is_some());
-        is_embedding && self.model.embedder().pooling == Pooling::Mean
+    fn schedule(&mut self) -> Result<Option<Scheduled>> {
+        let Self { scheduler, drafts, requests, .. } = self;
+        scheduler.schedule(|openings: &[Opening<'_>], rows: usize| {
+            // Both are in the order of the requests.
+            let is_open = |id: &RequestId| openings.iter().any(|opening| opening.request == *id);
+            let guessers = requests.iter_mut().filter(|(id, _)| is_open(id)).map(|(_, running)| &mut running.guesser);
+            drafts
+                .as_mut()
+                .map_or(Ok(Vec::new()), |drafts| drafts.propose(openings, &mut Vec::from_iter(guessers), rows))
+        })
     }
 
-    /// Adds a span's hidden states to its embedding, and ends the request after its last span.
-    fn pool_rows(&mut self, last_row: usize, entry: &Entry) -> Result<()> {
-        let count = if self.pools_every_row(entry) { entry.positions.len() } else { 1 };
-        let Some(Running { pool: Some(pool), .. }) = self.requests.get_mut(&entry.request) else { return Ok(()) };
-        // It may have been set back, and be starting again.
-        if entry.positions.start == 0 {
-            *pool = Pool::default();
-        }
-        let end = last_row + 1;
-        let together = self.executor.layout.sizes.logit_rows;
-        for first in (end - count..end).step_by(together) {
-            let rows = first..end.min(first + together);
-            let states = self.executor.hidden_states(rows.clone())?;
-            states.chunks(states.len() / rows.len()).for_each(|state| pool.add(state));
-        }
-        match entry.draws.then(|| pool.normalised()) {
-            Some(Ok(vector)) => {
-                self.events.push(Event::Embedding { request: entry.request, vector });
-                self.end(entry.request, StopReason::EndOfText, None);
-            }
-            Some(Err(error)) => self.end(entry.request, StopReason::Failed, Some(error)),
-            None => {}
-        }
+    fn submit(&mut self, Scheduled { moves, batch, entries }: Scheduled) -> Result<()> {
+        let needs_states = self.follower().is_some_and(|follower| follower.needs_states());
+        let wanted = match entries.split_last() {
+            _ if needs_states || entries.iter().any(|entry| self.pools_every_row(entry)) => Wanted::AllRows,
+            // A short span takes the program that drafts do.
+            Some((last, others)) if last.is_decoding || others.iter().any(|entry| entry.draws) => Wanted::AllRows,
+            Some((last, _)) if last.draws => Wanted::LastRow,
+            _ => Wanted::NoRow,
+        };
+        let to_follow = self.follower().map(|_| (moves.clone(), batch.clone()));
+        self.in_flight.iter_mut().for_each(|earlier| earlier.alone_since = None);
+        let alone_since = self.in_flight.is_empty().then(Instant::now);
+        self.executor.submit(Pass::new(moves, batch, wanted))?;
+        self.in_flight.push_back(InFlight { entries, to_follow, alone_since });
         Ok(())
     }
 
@@ -257,56 +298,21 @@ impl Engine {
         }
     }
 
-    /// Draws a token for each of some consecutive rows.
-    fn draw_rows(&mut self, draws: &[(usize, RequestId)]) -> Result<()> {
-        let top_k = draws.iter().try_fold(1, |most, (_, id)| Some(self.requests[id].candidates()?.max(most)));
-        let first_row = draws[0].0;
-        let mut numbers = Vec::new();
-        self.executor.logits(first_row..first_row + draws.len(), top_k, &mut numbers)?;
-        for (&(_, id), row) in draws.iter().zip(numbers.chunks(numbers.len() / draws.len())) {
-            match self.draw(id, row, top_k.is_some()) {
-                Ok(None) => {}
-                Ok(Some(reason)) => self.end(id, reason, None),
-                Err(error) => self.end(id, StopReason::Failed, Some(error)),
-            }
-        }
-        Ok(())
-    }
-
-    /// `row` has a request's logits, or else its candidates. Returns what ends the request, if anything does.
-    fn draw(&mut self, id: RequestId, row: &[f32], has_candidates: bool) -> Result<Option<StopReason>> {
-        let context = self.context();
-        let Some(running) = self.requests.get_mut(&id) else { return Ok(None) };
-        if running.reply.is_at_limit() {
-            return Ok(Some(StopReason::TokenLimit));
-        }
-        let (tokens, _) = self.scheduler.sequence(id);
-        let is_full = tokens.len() == context;
-        let token = if has_candidates { running.reply.sampler.draw(row)? } else { running.reply.draw(tokens, row)? };
-        let text = match running.tokens_only {
-            true => {
-                running.reply.tokens.push(token);
-                String::new()
-            }
-            false => running.reply.push(token, self.model.tokenizer()?),
-        };
-        let logprobs = running.logprobs.map(|count| Logprobs::new(row, token, count));
-        self.events.push(Event::Token { request: id, token, text, logprobs });
-        let at_limit = running.reply.is_at_limit().then_some(StopReason::TokenLimit);
-        let reason = running.reply.stop_reason.or(at_limit).or(is_full.then_some(StopReason::ContextFull));
-        if reason.is_none() {
-            self.scheduler.push_token(id, token);
-        }
-        Ok(reason)
-    }
-
     fn end(&mut self, id: RequestId, reason: StopReason, error: Option<Error>) {
         let Some(mut running) = self.requests.remove(&id) else { return };
         // A reply that has ended by itself holds nothing back.
         let text = if running.reply.stop_reason.is_some() { String::new() } else { running.reply.stop(reason) };
         let reused_tokens = self.scheduler.remove(id);
         let stop_string = running.reply.stop_string().map(str::to_owned);
-        self.events.push(Event::Finished { request: id, reason, text, reused_tokens, stop_string, error });
+        self.events.push(Event::Finished {
+            request: id,
+            reason,
+            text,
+            reused_tokens,
+            stop_string,
+            error,
+            drafts: running.drafts,
+        });
     }
 }
 
