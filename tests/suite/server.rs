@@ -288,6 +288,12 @@ fn the_tools_of_codex_are_called_by_their_namespace_and_kind() {
     let output = served.post("/v1/responses", &json!({"input": input, "tools": tools})).json()["output"].take();
     assert_eq!(output[0]["content"][0]["text"], "It is fine in Oslo.");
 
+    let input =
+        json!([{"type": "additional_tools", "role": "developer", "tools": tools}, {"role": "user", "content": "Q"}]);
+    let body = json!({"input": input, "tool_choice": "required", "logit_bias": {"1": 1000}});
+    let output = served.post("/v1/responses", &body).json()["output"].take();
+    assert_eq!(output.as_array().unwrap().last().unwrap()["namespace"], "mcp__files");
+
     let custom = json!({"input": "Q", "tools": [{"type": "custom", "name": "get_weather"}]});
     assert_eq!(served.post("/v1/responses", &custom).json()["output"][2]["type"], "custom_tool_call");
 }

@@ -180,6 +180,7 @@ fn announce(server: &Server, address: SocketAddr) -> Result<()> {
         false => format!("http://{address}"),
     };
     let key = if server.guard.has_keys() { "YOUR_KEY" } else { "none" };
+    // Without a model's name, Codex assumes OpenAI's latest, which calls its tools from JavaScript.
     let provider = format!(r#"{{name="vkinfer",base_url="{url}/v1",env_key="OPENAI_API_KEY"}}"#);
     out!(
         "Serving {name} at {url}\n\n\
@@ -188,7 +189,7 @@ fn announce(server: &Server, address: SocketAddr) -> Result<()> {
          # Anthropic's clients, and Claude Code\n\
          export ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key}\n\
          # Codex\n\
-         codex -c model_provider=vkinfer -c 'model_providers.vkinfer={provider}'"
+         codex -m local -c model_provider=vkinfer -c 'model_providers.vkinfer={provider}'"
     )?;
     Ok(())
 }

@@ -25,8 +25,7 @@ pub fn read(server: &Server, loaded: &Loaded, body: &Json) -> Result<Work> {
     request::refuse(body, "background", &[json!(false)])?;
     request::refuse(body, "top_logprobs", &[json!(0)])?;
     let messages = responses_input::messages(body)?;
-    let mut tools = Tools::default();
-    tools.add(&body["tools"], None)?;
+    let tools = Tools::of_request(body)?;
     let mut options = request::chat_options(server, body, &body["text"]["format"], &body["reasoning"]["effort"])?;
     options.tools = tools.list;
     let choice = &body["tool_choice"];

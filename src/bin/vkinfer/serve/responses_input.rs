@@ -29,7 +29,17 @@ pub struct Tools {
 }
 
 impl Tools {
-    pub fn add(&mut self, tools: &Json, namespace: Option<&str>) -> Result<()> {
+    /// Codex gives some models their tools as items of the input.
+    pub fn of_request(body: &Json) -> Result<Self> {
+        let mut tools = Self::default();
+        tools.add(&body["tools"], None)?;
+        for item in body["input"].as_array().into_iter().flatten().filter(|item| kind(item) == "additional_tools") {
+            tools.add(&item["tools"], None)?;
+        }
+        Ok(tools)
+    }
+
+    fn add(&mut self, tools: &Json, namespace: Option<&str>) -> Result<()> {
         for tool in request::fields::<Option<Vec<Json>>>(tools)?.iter().flatten() {
             // The other types are tools that OpenAI's own servers run, such as their web search.
             if !["function", "custom", "namespace"].contains(&kind(tool)) {
@@ -53,6 +63,8 @@ impl Tools {
             let origin = Origin { namespace: namespace.map(str::to_owned), name: function.name.clone(), is_custom };
             function.name = flat_name(namespace, &function.name);
             self.origins.insert(function.name.clone(), origin);
+            // A tool that is declared again replaces the earlier one.
+            self.list.retain(|earlier| earlier.name != function.name);
             self.list.push(function.into());
         }
         Ok(())
@@ -97,6 +109,7 @@ fn add_item(item: &Json, messages: &mut Vec<Message>) -> Result<()> {
         "function_call_output" | "custom_tool_call_output" => {
             messages.push(Message::tool_result(field("call_id")?, request::text(&item["output"])?));
         }
+        "additional_tools" => {}
         other => return Err(ApiError::unsupported(&format!("an item of type {other:?}"))),
     }
     Ok(())
