@@ -159,7 +159,8 @@ impl<'a> Planner<'a> {
                 }
             }
         }
-        let wants_speeds = !plain.estimate.is_measured && plain.host_bytes() >= WORTH_MEASURING;
+        let lacks_speeds = plain.devices.iter().any(|placed| placed.budget.speeds.is_none());
+        let wants_speeds = lacks_speeds && plain.host_bytes() >= WORTH_MEASURING;
         Ok(Placement { reason, wants_speeds, ..best.unwrap_or(plain) })
     }
 

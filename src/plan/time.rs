@@ -16,6 +16,8 @@ const REPLY: usize = 512;
 
 /// A middling card on PCIe 3, beside two channels of DDR4.
 const ASSUMED: Speeds = Speeds { vram: 400e9, bus: 12e9, ram: 40e9 };
+/// Far beyond any card's.
+const FASTEST_VRAM: f64 = 1e14;
 /// Operations of a prompt that a GPU does in the time that it takes to read a byte, and that a CPU does.
 const GPU_OPERATIONS_A_BYTE: f64 = 60.0;
 const CPU_OPERATIONS_A_BYTE: f64 = 12.0;
@@ -67,8 +69,14 @@ pub(super) fn estimate(
     SpeedEstimate {
         decode_tps: token.recip(),
         prefill_tps: steps * sizes.batch as f64 / prompt,
-        is_measured: devices.iter().all(|(_, placed)| placed.budget.speeds.is_some()),
+        is_measured: devices.iter().all(|(_, placed)| credible_speeds(placed).is_some()),
     }
+}
+
+/// A card reads its own memory several times as fast as the host's. Other figures timed something else, such as a
+/// busy machine or a simulator, and would make VRAM look worthless, or the bus free.
+fn credible_speeds(placed: &DevicePlacement) -> Option<Speeds> {
+    placed.budget.speeds.filter(|it| placed.is_unified() || (2.0 * it.bus..FASTEST_VRAM).contains(&it.vram))
 }
 
 /// Seconds on one device.
@@ -84,9 +92,8 @@ struct Clock<'a> {
 impl<'a> Clock<'a> {
     fn new(estimate: &'a MemoryEstimate<'_>, placed: &'a DevicePlacement, sizes: Sizes, compute: HostCompute) -> Self {
         let unknown = if placed.is_unified() { Speeds { vram: ASSUMED.ram, ..ASSUMED } } else { ASSUMED };
-        let Speeds { vram, bus, ram } = placed.budget.speeds.unwrap_or(unknown);
-        // Only a software device measures slower than its bus.
-        let speeds = Speeds { vram, bus: if placed.is_unified() { vram } else { bus.min(vram) }, ram: ram.min(vram) };
+        let Speeds { vram, bus, ram } = credible_speeds(placed).unwrap_or(unknown);
+        let speeds = Speeds { vram, bus: if placed.is_unified() { vram } else { bus }, ram: ram.min(vram) };
         let items = estimate.used_in(&placed.sections).filter(|item| matches!(item.kind, Kind::Matrix | Kind::Experts));
         Self { placed, items: items.collect(), sizes, speeds, compute }
     }

@@ -49,7 +49,8 @@ fn a_model_stays_on_the_first_card_that_holds_it() {
 #[test]
 fn the_default_context_is_what_fits() {
     let plan = plan(&[3 * LAYER + TABLE + 4 * KIB + 5200 * POSITION + 512 * KIB], |_| {}).unwrap();
-    assert_eq!((plan.context, plan.host_bytes), (5120, 0));
+    // A twentieth of the card is left to other programs.
+    assert_eq!((plan.context, plan.host_bytes), (4608, 0));
 }
 
 #[test]
@@ -124,7 +125,10 @@ fn what_cannot_fit_fails_before_any_upload_with_numbers_and_flags() {
     type Choice = fn(&mut LoadOptions);
     let cases: [(Choice, &[&str]); 5] = [
         (|it| it.gpu_layers = Some(99), &["CPU needs", "has 1.0 MiB", "the number of GPU layers"]),
-        (|it| it.context = Some(8192), &["8192 positions 12.0 MiB", "the context size"]),
+        (
+            |it| (it.context, it.host_budget) = (Some(8192), Some(4096 * KIB)),
+            &["8192 positions 12.0 MiB", "the context size"],
+        ),
         (|it| it.host_budget = Some(100 * KIB), &["100 KiB", "the host budget"]),
         (|it| it.tensor_split = Some(vec![1.0; 2]), &["the tensor split has 2 shares for 1"]),
         (|it| it.vram_budget = vec![1, 2], &["the VRAM budget has 2 sizes for 1"]),

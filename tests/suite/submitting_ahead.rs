@@ -59,10 +59,15 @@ fn a_prompt_sends_only_the_experts_that_are_not_cached() {
 
 #[test]
 fn a_kv_cache_in_ram_gives_the_same_logits() {
-    let bench = Bench::new(11);
-    let [in_vram, in_ram] = ["-b 10", "-b 10 -nkvo"].map(|flags| bench.run(&[AMD], flags));
-    assert!(in_ram.output.status.success(), "{}", in_ram.stderr());
-    assert!(in_ram.count(0, "allocations") >= in_vram.count(0, "allocations"));
+    let run = Bench::new(11).run(&[AMD], "-b 10 -nkvo");
+    assert!(run.output.status.success(), "{}", run.stderr());
+
+    let (gpus, family) = (Gpus::open(1), Family::named("qwen35"));
+    let mut options = options(&gpus);
+    options.host_kv_cache = true;
+    let model = family.load(&options);
+    assert_eq!(model.plan().devices[0].host_cache_layers.len(), 1);
+    family.check(&model);
 }
 
 #[test]

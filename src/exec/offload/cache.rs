@@ -7,11 +7,14 @@
 const DECAY: f32 = 0.95;
 /// A copy costs as much as a miss does, so an expert must beat the one that it replaces by this much.
 const MARGIN: f32 = 0.5;
+/// Until the scores have heard so many tokens, twice what they remember, their order changes with each.
+const SETTLING_TOKENS: usize = 40;
 
 pub(super) struct ExpertCache {
     slots: Vec<Slot>,
     /// By expert, counting from the first that the layer has here.
     scores: Vec<f32>,
+    noted_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +34,7 @@ pub(super) struct ExpertSlot {
 
 impl ExpertCache {
     pub fn new(experts: usize, slots: usize) -> Self {
-        Self { slots: vec![Slot::Free; slots], scores: vec![0.0; experts] }
+        Self { slots: vec![Slot::Free; slots], scores: vec![0.0; experts], noted_tokens: 0 }
     }
 
     pub fn held(&self) -> impl Iterator<Item = ExpertSlot> {
@@ -41,8 +44,8 @@ impl ExpertCache {
         })
     }
 
-    pub fn has_room(&self) -> bool {
-        self.slots.contains(&Slot::Free)
+    pub fn is_settled(&self) -> bool {
+        self.noted_tokens >= SETTLING_TOKENS
     }
 
     /// Hears one token's picks.
@@ -50,22 +53,29 @@ impl ExpertCache {
         // The floor keeps scores out of the slow subnormal numbers, and an expert that was seen above one that was not.
         self.scores.iter_mut().filter(|score| **score > 1e-6).for_each(|score| *score *= DECAY);
         picks.into_iter().for_each(|expert| self.scores[expert] += 1.0);
+        self.noted_tokens = self.noted_tokens.saturating_add(1);
     }
 
-    /// Gives the best experts that it lacks the free slots, and at most `replacements` others.
-    pub fn admit(&mut self, mut replacements: usize) -> Vec<ExpertSlot> {
-        let mut lacking = self.scores.clone();
+    /// Gives the best experts that it lacks the slots that are free or were filled on the off chance, and at most
+    /// `replacements` others. With `fills_up`, experts that were never picked take what then remains.
+    pub fn admit(&mut self, mut replacements: usize, fills_up: bool) -> Vec<ExpertSlot> {
+        let mut is_lacking = vec![true; self.scores.len()];
         for slot in &self.slots {
             if let Slot::Filling(expert) | Slot::Holds(expert) = *slot {
-                lacking[expert] = 0.0;
+                is_lacking[expert] = false;
             }
         }
+        let is_wanted = |&expert: &usize| is_lacking[expert] && (fills_up || self.scores[expert] > 0.0);
+        let mut wanted = Vec::from_iter((0..self.scores.len()).filter(is_wanted));
+        wanted.sort_by(|&a, &b| self.scores[b].total_cmp(&self.scores[a]));
         let mut arrivals = Vec::new();
-        while let Some(expert) = (0..lacking.len()).max_by(|&a, &b| lacking[a].total_cmp(&lacking[b])) {
-            let score = std::mem::take(&mut lacking[expert]);
-            let free = self.slots.iter().position(|&slot| slot == Slot::Free).filter(|_| score > 0.0);
-            let Some(slot) = free.or_else(|| self.victim(score).filter(|_| replacements > 0)) else { break };
-            replacements -= usize::from(free.is_none());
+        for expert in wanted {
+            let free = self.slots.iter().position(|&slot| slot == Slot::Free);
+            let Some(slot) = free.or_else(|| self.victim(self.scores[expert])) else { break };
+            if matches!(self.slots[slot], Slot::Holds(old) if self.scores[old] > 0.0) {
+                let Some(left) = replacements.checked_sub(1) else { break };
+                replacements = left;
+            }
             self.slots[slot] = Slot::Filling(expert);
             arrivals.push(ExpertSlot { expert, slot });
         }
@@ -94,7 +104,7 @@ mod tests {
 
     fn step(cache: &mut ExpertCache, picks: &[usize]) -> Vec<usize> {
         cache.note(picks.iter().copied());
-        cache.admit(1);
+        cache.admit(1, false);
         cache.end_filling(true);
         let mut held = Vec::from_iter(cache.held().map(|it| it.expert));
         held.sort_unstable();
@@ -116,9 +126,18 @@ mod tests {
     fn a_slot_is_unused_while_it_fills_and_free_if_that_fails() {
         let mut cache = ExpertCache::new(8, 1);
         cache.note([3]);
-        assert_eq!(cache.admit(1), [ExpertSlot { expert: 3, slot: 0 }]);
-        assert_eq!((cache.held().count(), cache.has_room()), (0, false));
+        assert_eq!(cache.admit(1, false), [ExpertSlot { expert: 3, slot: 0 }]);
+        assert_eq!((cache.held().count(), cache.admit(1, true)), (0, vec![]));
         cache.end_filling(false);
-        assert_eq!((cache.held().count(), cache.has_room()), (0, true));
+        assert_eq!((cache.held().count(), cache.admit(0, false).len()), (0, 1));
+    }
+
+    #[test]
+    fn experts_that_only_fill_it_up_all_give_way_at_once() {
+        let mut cache = ExpertCache::new(8, 3);
+        cache.note([5]);
+        assert_eq!(cache.admit(0, true).len(), 3);
+        cache.end_filling(true);
+        assert_eq!(step(&mut cache, &[5, 6, 7]), [5, 6, 7]);
     }
 }

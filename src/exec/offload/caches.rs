@@ -145,7 +145,7 @@ impl ExpertCaches {
         if logs.is_empty() {
             return Ok(misses);
         }
-        let before = *traffic;
+        let is_cold = !self.layers.values().all(|layer| layer.cache.is_settled());
         for log in &logs {
             let Some(layer) = self.layers.get_mut(&log.layer) else { continue };
             let step = layer.note(log)?;
@@ -158,17 +158,17 @@ impl ExpertCaches {
         }
         // The earlier copies have had a whole step.
         self.end_filling()?;
-        let Traffic { expert_lookups, expert_hits, .. } = *traffic - before;
-        let is_cold = 2 * expert_hits < expert_lookups && self.layers.values().any(|layer| layer.cache.has_room());
         let mut transfers = Vec::new();
         for log in &logs {
             let Some(layer) = self.layers.get_mut(&log.layer) else { continue };
-            let arrivals = layer.cache.admit(log.picks.div_ceil(REFILLED_SHARE));
+            // Any expert is of more use than a free slot, unless it may have to come from the disk.
+            let is_pinned = layer.sources.iter().flatten().all(|shard| shard.buffer.is_pinned());
+            let arrivals = layer.cache.admit(log.picks.div_ceil(REFILLED_SHARE), is_pinned);
             transfers.extend(expert_transfers(&layer.hosted, &layer.sources, &arrivals, &layer.stacks)?);
         }
         if !transfers.is_empty() {
             self.tables_changed = true;
-            // A cold cache misses most, so the next step is better off waiting for these.
+            // A cold cache gains most from each, so the next step is better off waiting for these.
             self.steps_to_arrival = Some(if is_cold { 0 } else { 1 });
             self.uploader.send(&transfers).inspect_err(|_| self.abandon_filling())?;
         }
