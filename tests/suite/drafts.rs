@@ -290,7 +290,7 @@ fn the_server_counts_drafts() {
     let served = Served::on_cpu(&puppet(), "-c 512");
     let body = json!({"messages": [{"role": "user", "content": "Count"}], "max_tokens": 100, "temperature": 0});
     let answer = served.post("/v1/chat/completions", &body).json();
-    assert_eq!(answer["choices"][0]["message"]["content"], " one, two,".repeat(50));
+    assert_eq!(answer["choices"][0]["message"]["content"], " one, two,".repeat(50).trim_start());
     let [passes, accepted] = ["reply_passes_total", "accepted_tokens_total"].map(|name| served.metric(name));
     assert!(accepted > 0.0 && passes + accepted == 100.0 && served.metric("drafted_tokens_total") == accepted);
 }

@@ -80,15 +80,16 @@ fn wrong_input_is_named() {
 #[test]
 fn chat_remembers_reuses_the_cache_and_can_start_afresh() {
     let desk = Desk::new();
-    let alone = desk.run(&format!("run {GREEDY} --system rules -p hi"), 0).out;
-    let printed =
-        piped(&desk, &format!("chat {GREEDY} --system rules -v"), "\u{feff}hi\r\n\nhi\n/clear\nhi\n/exit\nhi\n", 0);
+    // The cache is reused in whole pages of 16 tokens.
+    let flags = format!("{GREEDY} --system rules-and-more-rules");
+    let alone = desk.run(&format!("run {flags} -p hi"), 0).out;
+    let printed = piped(&desk, &format!("chat {flags} -v"), "\u{feff}hi\r\n\nhi\n/clear\nhi\n/exit\nhi\n", 0);
     let second = printed.out.strip_prefix(&alone).and_then(|rest| rest.strip_suffix(&alone)).unwrap();
     assert!(second.len() > 1 && second != alone);
     let counts = printed.err.lines().filter_map(|line| line.strip_prefix("prompt: "));
     let counts = Vec::from_iter(counts.map(|line| Vec::from_iter(line.split(' ').flat_map(str::parse::<usize>))));
-    assert_eq!((counts.len(), &counts[0], &counts[2]), (3, &vec![9, 0], &vec![9, 9]));
-    assert!(counts[1][0] > 12 && counts[1][1] >= 9, "{counts:?}");
+    assert_eq!((counts.len(), &counts[0], &counts[2]), (3, &vec![22, 0], &vec![22, 16]));
+    assert!(counts[1][0] > 25 && counts[1][1] >= 16, "{counts:?}");
 }
 
 #[test]

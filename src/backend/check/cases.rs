@@ -103,6 +103,10 @@ impl Case {
     pub(super) fn in_every_variant(self) -> Self {
         Self { coverage: Coverage::EveryVariant, ..self }
     }
+
+    fn in_every_kernel(self) -> Self {
+        Self { coverage: Coverage::EveryKernel, ..self }
+    }
 }
 
 /// The sizes of a dense decoder layer.
@@ -247,9 +251,15 @@ pub(super) fn awkward_columns(dtype: DType) -> usize {
 }
 
 pub(crate) fn table(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
-    let plain = [formats(dtypes, quick)?, fusions()?, attention()?, mixtures()?, on_their_own()?, batches()?];
+    let plain = [fusions()?, attention()?, mixtures()?, on_their_own()?, batches()?];
     let forms = [forms::recurrences()?, forms::latent_attention()?, forms::named_at_length()?];
-    Ok(plain.into_iter().chain(forms).flatten().collect())
+    // The formats' cases have every shape of tile, and each takes seconds to compile.
+    let shortened = |case: Case| match case.coverage {
+        Coverage::EveryVariant if quick && case.tokens > 1 && !case.factors().is_empty() => case.in_every_kernel(),
+        _ => case,
+    };
+    let others = plain.into_iter().chain(forms).flatten().map(shortened);
+    Ok(formats(dtypes, quick)?.into_iter().chain(others).collect())
 }
 
 /// Each format in every kernel that reads weights.
@@ -268,9 +278,7 @@ fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
             // Mat-vec and the embedding use all that the other kernels do of a format.
             let large =
                 [DType::F16, DType::Q8_0, DType::Q2_K, DType::Q6_K, DType::IQ3_S].contains(&dtype).then_some(large);
-            cases.extend(
-                [shifted(1)?].into_iter().chain(large).map(|case| Case { coverage: Coverage::EveryKernel, ..case }),
-            );
+            cases.extend([shifted(1)?].into_iter().chain(large).map(Case::in_every_kernel));
         } else {
             cases.extend([whole, large, shifted(1)?, shifted(2)?, shifted(4)?]);
         }
@@ -288,7 +296,9 @@ fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
     for tokens in [2, 3, 8] {
         cases.push(product(DType::Q4_K, 67, 512, tokens, "")?.in_every_variant());
     }
-    cases.push(product(DType::Q4_0, 3, 32, 130, "")?.in_every_variant());
+    cases.push(product(DType::Q8_0, 67, 544, 13, "")?.in_every_kernel());
+    let small = product(DType::Q4_0, 3, 32, 130, "")?;
+    cases.push(if quick { small.in_every_kernel() } else { small.in_every_variant() });
     cases.push(Case { misalignment: 1, shard_rows: 50, ..product(DType::Q6_K, 131, 512, 9, ", in shards, off by 1")? });
     Ok(cases)
 }
