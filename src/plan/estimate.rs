@@ -139,17 +139,14 @@ impl<'a> MemoryEstimate<'a> {
         let network = &self.network;
         let head = network.head();
         // A device's layers may start with the embedding, with the last layer, or with one between.
-        let firsts = [0, head - 1, (head - 1).min(2)];
-        let bodies = firsts.map(|first| network.piece(first..head));
-        let halves = Vec::from_iter(firsts.into_iter().filter_map(|first| network.stem_and_tail(first)));
+        let bodies = [0, head - 1, (head - 1).min(2)].map(|first| self.scratch_of(first..head, batch));
         let logits = network.piece(head..head + 1);
         let top_k = logits.then_top_k(MAX_TOP_K.min(network.vocabulary()));
-        let programs = bodies.iter().map(|body| (body, batch));
-        let programs = programs.chain([(&logits, logit_rows), (&top_k, drawn_rows.min(logit_rows))]);
-        let programs = programs.chain(halves.iter().flat_map(|it| [(&it.stem, batch), (&it.tail, 1)]));
-        let whole = programs.map(|(graph, tokens)| self.budget.backend.scratch_bytes(graph, tokens)).max().unwrap_or(0);
+        let heads = [(&logits, logit_rows), (&top_k, drawn_rows.min(logit_rows))]
+            .map(|(graph, tokens)| self.budget.backend.scratch_bytes(graph, tokens));
+        let whole = bodies.into_iter().chain(heads).max().unwrap_or(0);
         // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
-        let widest = bodies[0].nodes().iter().map(|node| node.width).max().unwrap_or(0);
+        let widest = network.piece(0..head).nodes().iter().map(|node| node.width).max().unwrap_or(0);
         let extra = batch * (4 * (widest + 4 * network.width()) + 5 * BUFFER_ALIGNMENT);
         // The routes of every mixture with a cache are kept to the end of a step.
         let routes =
@@ -160,6 +157,24 @@ impl<'a> MemoryEstimate<'a> {
         self.cut_scratch_bytes = if self.sliced { 0 } else { extra };
         let companion_fits = self.companion.as_mut().is_none_or(|companion| companion.estimate.set_batch(sizes));
         companion_fits && whole + extra <= self.limits().max_buffer
+    }
+
+    /// For the programs that run these sections, of which none is the head.
+    fn scratch_of(&self, sections: Range<usize>, batch: usize) -> usize {
+        let backend = &self.budget.backend;
+        let halves = self.network.stem_and_tail(sections.start).filter(|_| sections.end == self.network.head());
+        let halves =
+            halves.map_or(0, |it| backend.scratch_bytes(&it.stem, batch).max(backend.scratch_bytes(&it.tail, 1)));
+        backend.scratch_bytes(&self.network.piece(sections), batch).max(halves)
+    }
+
+    /// The search goes by a few runs of layers, and the values of the chosen one may pack a little less tightly.
+    pub fn finish_scratch(&self, placed: &mut DevicePlacement, batch: usize) {
+        let body = placed.sections.start..placed.sections.end.min(self.network.head());
+        if !body.is_empty() {
+            let exact = self.scratch_of(body, batch).next_multiple_of(BUFFER_ALIGNMENT);
+            placed.scratch_bytes = placed.scratch_bytes.max(exact);
+        }
     }
 
     /// What these sections would take with all that the device could use, up to weights of the `last` kind.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use vkinfer::{Error, HostCompute, LoadOptions, ModelFile, PinMode, Plan, Source, backend::cpu::CpuBackend};
+use vkinfer::{Error, HostCompute, LoadOptions, ModelFile, PinMode, Plan, Source, backend::cpu::CpuBackend, graph::Op};
 
 use crate::support::{
     assert_close, assert_mentions, assert_within,
@@ -51,6 +51,21 @@ fn the_default_context_is_what_fits() {
     let plan = plan(&[3 * LAYER + TABLE + 4 * KIB + 5200 * POSITION + 512 * KIB], |_| {}).unwrap();
     // A twentieth of the card is left to other programs.
     assert_eq!((plan.context, plan.host_bytes), (4608, 0));
+}
+
+#[test]
+fn a_run_of_layers_gets_its_scratch_even_if_that_is_more_than_the_whole_models() {
+    let devices = [(); 2].map(|()| {
+        Altered::card(64 << 20, |it| {
+            it.extra_scratch = |graph| {
+                usize::from(graph.nodes().iter().any(|it| matches!(it.op, Op::Embed { .. }))) * (1 << 20)
+                    / graph.nodes().len()
+            };
+        })
+    });
+    let mut options = options(&devices);
+    options.tensor_split = Some(vec![1.0, 2.0]);
+    assert_close(&logits(&file().load(&options).unwrap(), &tokens(10)), &Tiny::usual().logits(&tokens(10)));
 }
 
 #[test]

@@ -93,6 +93,7 @@ pub struct Altered {
     /// Otherwise it is given them as a backend of version 0.1.0 is.
     pub has_batches: bool,
     pub forgets_position: bool,
+    pub extra_scratch: fn(&Graph) -> usize,
     /// Like RADV, whose submissions walk the pages of the imports that they name.
     pub imports_slow_copies: bool,
     /// Hears how many steps have been submitted, before each.
@@ -124,6 +125,7 @@ impl Altered {
             lacks: |_| false,
             has_batches: false,
             forgets_position: false,
+            extra_scratch: |_| 0,
             host_memory: usize::MAX,
             speed: None,
             imports_slow_copies: false,
@@ -268,11 +270,12 @@ impl Backend for Altered {
     }
 
     fn scratch_bytes(&self, graph: &Graph, tokens: usize) -> usize {
-        self.inner.scratch_bytes(graph, tokens)
+        self.inner.scratch_bytes(graph, tokens) + (self.extra_scratch)(graph)
     }
 
     fn compile(&self, graph: &Graph, bindings: &Bindings) -> Result<Box<dyn Program>> {
         assert!(bindings.weights.values().flatten().all(|shard| shard.buffer.len() <= self.capabilities.max_binding));
+        assert!(bindings.scratch.len() >= self.scratch_bytes(graph, bindings.tokens));
         self.call()?;
         self.compiled.fetch_add(1, Relaxed);
         let products = graph.nodes().iter().filter(|node| matches!(node.op, Op::MatMul { .. })).count();
