@@ -25,6 +25,8 @@ use crate::{
 /// in RAM, where each row of a mixture brings experts of its own.
 const ASSUMED_SLOPE: f64 = 0.15;
 const ASSUMED_SLOPE_ACROSS_BUS: f64 = 0.5;
+/// Beyond this, products take other kernels or a second tile. Several sequences would all pay for one's draft.
+const MOST_SHARED_ROWS: usize = 8;
 /// The chance of a token whose text a grammar forces. The model may spell it otherwise.
 const FORCED_CHANCE: f64 = 0.85;
 /// A model's tokens are taken to be right this often at first, with the weight of so many.
@@ -176,10 +178,10 @@ impl Drafts {
             return bids.iter().map(|bid| bid.chances.len().min(share)).collect();
         }
         let sequences = rows - openings.iter().map(|opening| opening.known_rows - 1).sum::<usize>();
-        let lengths = self.costs.lengths(bids, rows, sequences, self.most_rows);
         if sequences == 1 {
-            return lengths;
+            return self.costs.lengths(bids, rows, sequences, self.most_rows);
         }
+        let lengths = self.costs.lengths(bids, rows, sequences, self.most_rows.min(MOST_SHARED_ROWS));
         // Each mix of lengths is another program to record, so spans of a batch keep to powers of two.
         let rounded = |(opening, length): (&Opening<'_>, usize)| {
             (1usize << (opening.known_rows + length).ilog2()).saturating_sub(opening.known_rows)

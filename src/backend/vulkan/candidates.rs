@@ -105,7 +105,8 @@ impl Hardware {
             |pairs, tokens| Variant::Vector { workgroup: self.workgroup(8), lanes: 1, pairs, tokens, prefetch: true };
         match tokens.next_power_of_two() as u32 {
             1 => vec![vector(4, 1), vector(2, 1)],
-            few @ ..=8 => vec![vector(2, few), vector(1, few)],
+            few @ ..=4 => vec![vector(2, few), vector(1, few)],
+            8 => vec![vector(4, 8), vector(2, 8)],
             _ => vec![vector(2, 8), vector(2, 16)],
         }
     }
