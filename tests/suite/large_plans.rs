@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vkinfer::{Devices, LoadMode, LoadOptions, ModelFile, Plan, Source, backend::Backend, internal::Generated};
+use vkinfer::{Devices, LoadOptions, ModelFile, Plan, Source, backend::Backend, internal::Generated};
 
 use crate::support::{
     assert_mentions,
@@ -129,5 +129,5 @@ fn weights_beyond_the_free_ram_are_reported_and_said_to_stay_mapped() {
     options.devices = Devices::Open(vec![card(&gpus, 24)]);
     let plan = ModelFile::open(file.path()).unwrap().plan(&options).unwrap();
     assert_mentions(&plan.warnings[0], &["are to stay in RAM", "read from the disk"]);
-    assert_eq!((plan.mode, plan.mapped_bytes), (LoadMode::Mmap, plan.host_bytes));
+    assert_eq!((plan.mode, plan.mapped_bytes), (vkinfer::LoadMode::Mmap, plan.host_bytes));
 }

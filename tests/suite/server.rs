@@ -13,7 +13,6 @@ use crate::{
         gguf::{Gguf, Value},
         puppet::{TEMPLATE, puppet},
         served::{Served, read_until},
-        simulated::simulate,
         tiny::Tiny,
     },
 };
@@ -200,7 +199,9 @@ fn sigterm_finishes_what_is_running() {
 #[cfg(target_os = "linux")]
 #[test]
 fn after_a_lost_device_requests_get_503_and_then_are_served_again() {
-    let served = Served::start(&puppet(), "-c 512 -np 1", |folder| simulate(&["lose_at=300"], folder));
+    let served = Served::start(&puppet(), "-c 512 -np 1", |folder| {
+        crate::support::simulated::simulate(&["lose_at=300"], folder)
+    });
     let long = with(endless(false), json!({"max_tokens": 400}));
     let answer = served.post(CHAT, &long);
     assert_eq!((answer.status, &answer.json()["error"]["type"]), (503, &json!("server_error")), "{}", served.log());
