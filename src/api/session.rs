@@ -125,7 +125,7 @@ impl Session {
         Generation::start(self, prompt, options)
     }
 
-    /// What another thread can stop this session's work with.
+    /// A handle with which another thread cancels the work in progress.
     pub fn canceller(&self) -> Canceller {
         self.canceller.clone()
     }

@@ -192,6 +192,7 @@ impl Chat<'_> {
     fn reply(&mut self, prompt: &ChatPrompt) -> Result<Option<Message>> {
         let (options, mut parsed) = self.flags.for_chat(&self.options, prompt, &self.rendering);
         let mut request = Request::chat(prompt, &options);
+        // The flags may show other control tokens than a chat's defaults do.
         request.options = options;
         let mut generation = match Generation::start(&mut self.engine, request, || REPLYING.load(Relaxed)) {
             Err(Error::Cancelled) => return Ok(None),
