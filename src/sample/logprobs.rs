@@ -1,6 +1,6 @@
 //! How likely the model found a token.
 
-use super::{keep_likeliest, likeliest_first};
+use super::likeliest::{find_likeliest, likeliest_first};
 
 /// Natural logarithms of the model's own probabilities, before any penalty, filter or temperature.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,10 +18,10 @@ impl Logprobs {
         let peak = logits.iter().copied().fold(f32::MIN, f32::max);
         let total: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
         let logprob = |logit: f32| logit - peak - total.ln() as f32;
-        let mut top = Vec::from_iter((0..).zip(logits.iter().copied().map(logprob)));
-        keep_likeliest(&mut top, count);
-        top.shrink_to_fit();
-        top.sort_unstable_by(likeliest_first);
+        let mut likeliest = Vec::new();
+        find_likeliest(logits, count, &mut likeliest);
+        likeliest.sort_unstable_by(likeliest_first);
+        let top = likeliest.iter().map(|&(token, logit)| (token, logprob(logit))).collect();
         Self { chosen: logprob(logits[chosen as usize]), top }
     }
 }

@@ -113,7 +113,7 @@ impl Reply {
             rule.apply(&self.tokens, &mut logits);
         }
         self.grammar.iter_mut().try_for_each(|grammar| grammar.mask(&mut logits))?;
-        let token = self.sampler.sample_allowed(tokens, &logits)?;
+        let token = self.sampler.sample_allowed(tokens, &mut logits)?;
         self.grammar.iter_mut().try_for_each(|grammar| grammar.accept(token))?;
         Ok(token)
     }

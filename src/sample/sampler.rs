@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{keep_likeliest, likeliest_first};
+use super::likeliest::{find_likeliest, keep_likeliest, likeliest_first};
 use crate::{Result, error::require, graph::MAX_TOP_K};
 
 /// How tokens are drawn. The bias applies first, then the penalties, top-k, top-p, min-p, and then the temperature.
@@ -113,31 +113,26 @@ impl Sampler {
     pub fn sample_after(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
         require!(!logits.is_empty(), "there are no logits to sample from");
         super::check_finite(logits)?;
-        self.sample_allowed(tokens, logits)
+        self.sample_allowed(tokens, &mut logits.to_vec())
     }
 
-    /// The same, for logits in which minus infinity forbids a token.
-    pub(crate) fn sample_allowed(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
-        self.kept.clear();
-        self.kept.extend((0..).zip(logits.iter().copied()));
+    /// The same, for logits in which minus infinity forbids a token. It leaves them biased and penalised.
+    pub(crate) fn sample_allowed(&mut self, tokens: &[u32], logits: &mut [f32]) -> Result<u32> {
         for &(token, bias) in &self.settings.logit_bias {
-            self.kept.get_mut(token as usize).into_iter().for_each(|(_, logit)| *logit += bias);
+            logits.get_mut(token as usize).into_iter().for_each(|logit| *logit += bias);
         }
         if self.settings.penalises() {
-            let mut counts = BTreeMap::<u32, usize>::new();
+            let mut counts = BTreeMap::<usize, usize>::new();
             for &token in tokens.iter().rev().take(self.settings.penalty_window) {
-                *counts.entry(token).or_default() += 1;
+                *counts.entry(token as usize).or_default() += 1;
             }
-            for (&token, &count) in counts.range(..logits.len() as u32) {
-                let (_, logit) = &mut self.kept[token as usize];
-                *logit = self.settings.penalised(*logit, count);
+            for (&token, &count) in counts.range(..logits.len()) {
+                logits[token] = self.settings.penalised(logits[token], count);
             }
         }
-        // A rule may leave anything. NaN fails the comparison too.
-        self.kept.retain_mut(|(_, logit)| {
-            *logit = logit.clamp(f32::NEG_INFINITY, f32::MAX);
-            *logit > f32::NEG_INFINITY
-        });
+        find_likeliest(logits, self.top_k().unwrap_or(usize::MAX), &mut self.kept);
+        // A rule may leave infinity.
+        self.kept.iter_mut().for_each(|(_, logit)| *logit = logit.min(f32::MAX));
         require!(!self.kept.is_empty(), "the grammar, the rule and the logit bias leave no token; allow more");
         Ok(self.draw_kept())
     }
