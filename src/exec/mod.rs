@@ -128,8 +128,8 @@ impl Executor {
         Ok(Self {
             layout,
             vocabulary: network.vocabulary(),
-            page_bytes: devices.iter().map(|device| device.states.unit_bytes(true)).sum(),
-            slot_bytes: devices.iter().map(|device| device.states.unit_bytes(false)).sum(),
+            page_bytes: devices.iter().map(|device| device.states.page_bytes()).sum(),
+            slot_bytes: devices.iter().map(|device| device.states.slot_bytes()).sum(),
             stages: devices.len() / at_once,
             input_width: network.graph.input_widths().next(),
             states: network.graph.states().map(|(_, state)| state).collect(),

@@ -66,9 +66,18 @@ impl States {
         self.memories.keys().copied()
     }
 
-    /// What one page, or else one slot, takes in all states.
-    pub fn unit_bytes(&self, of_page: bool) -> usize {
-        let shapes = self.memories.values().map(|memory| memory.shape).filter(|shape| shape.is_by_page == of_page);
+    /// What one page takes in all states.
+    pub fn page_bytes(&self) -> usize {
+        self.unit_bytes(|shape| shape.is_by_page)
+    }
+
+    /// And one slot.
+    pub fn slot_bytes(&self) -> usize {
+        self.unit_bytes(|shape| !shape.is_by_page)
+    }
+
+    fn unit_bytes(&self, counts: impl Fn(&StateShape) -> bool) -> usize {
+        let shapes = self.memories.values().map(|memory| memory.shape).filter(counts);
         shapes.map(|shape| shape.buffers * shape.unit_bytes()).sum()
     }
 

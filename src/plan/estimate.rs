@@ -1,6 +1,7 @@
 //! Counts what a part of a model takes on one device, and decides which weights stay in host memory.
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::Arc,
@@ -77,8 +78,13 @@ pub(super) struct MemoryEstimate<'a> {
     pub companion: Option<Box<Companion<'a>>>,
     /// Whether every step is cut into pieces, as in a tensor split.
     sliced: bool,
+    /// The most columns of any value before the head.
+    widest: usize,
+    /// By a few typical runs of layers, which is near enough to share the layers out.
     scratch_bytes: usize,
     cut_scratch_bytes: usize,
+    /// For each run of sections that has been settled, by its two ends and the batch.
+    exact_scratch: RefCell<BTreeMap<[usize; 3], usize>>,
 }
 
 impl<'a> MemoryEstimate<'a> {
@@ -113,6 +119,7 @@ impl<'a> MemoryEstimate<'a> {
             }
         }
         items.sort_by_key(|item| item.kind);
+        let widest = network.piece(0..network.head()).nodes().iter().map(|node| node.width).max().unwrap_or(0);
         Ok(Self {
             device,
             budget: budget.clone(),
@@ -123,8 +130,10 @@ impl<'a> MemoryEstimate<'a> {
             concessions: Concessions::default(),
             companion: None,
             sliced,
+            widest,
             scratch_bytes: 0,
             cut_scratch_bytes: 0,
+            exact_scratch: RefCell::default(),
         })
     }
 
@@ -146,8 +155,7 @@ impl<'a> MemoryEstimate<'a> {
             .map(|(graph, tokens)| self.budget.backend.scratch_bytes(graph, tokens));
         let whole = bodies.into_iter().chain(heads).max().unwrap_or(0);
         // A cut graph has more inputs and outputs alive, and its values may pack less tightly.
-        let widest = network.piece(0..head).nodes().iter().map(|node| node.width).max().unwrap_or(0);
-        let extra = batch * (4 * (widest + 4 * network.width()) + 5 * BUFFER_ALIGNMENT);
+        let extra = batch * (4 * (self.widest + 4 * network.width()) + 5 * BUFFER_ALIGNMENT);
         // The routes of every mixture with a cache are kept to the end of a step.
         let routes =
             self.items.iter().filter_map(|item| Some((8 * item.experts?.1).next_multiple_of(BUFFER_ALIGNMENT)));
@@ -159,22 +167,21 @@ impl<'a> MemoryEstimate<'a> {
         companion_fits && whole + extra <= self.limits().max_buffer
     }
 
-    /// For the programs that run these sections, of which none is the head.
+    /// For the programs that run these sections, but for the head.
     fn scratch_of(&self, sections: Range<usize>, batch: usize) -> usize {
-        let backend = &self.budget.backend;
-        let halves = self.network.stem_and_tail(sections.start).filter(|_| sections.end == self.network.head());
-        let halves =
-            halves.map_or(0, |it| backend.scratch_bytes(&it.stem, batch).max(backend.scratch_bytes(&it.tail, 1)));
-        backend.scratch_bytes(&self.network.piece(sections), batch).max(halves)
-    }
-
-    /// The search goes by a few runs of layers, and the values of the chosen one may pack a little less tightly.
-    pub fn finish_scratch(&self, placed: &mut DevicePlacement, batch: usize) {
-        let body = placed.sections.start..placed.sections.end.min(self.network.head());
-        if !body.is_empty() {
-            let exact = self.scratch_of(body, batch).next_multiple_of(BUFFER_ALIGNMENT);
-            placed.scratch_bytes = placed.scratch_bytes.max(exact);
+        let head = self.network.head();
+        let body = sections.start..sections.end.min(head);
+        if body.is_empty() {
+            return 0;
         }
+        let backend = &self.budget.backend;
+        // It takes milliseconds, and a search asks for the same runs again and again.
+        *self.exact_scratch.borrow_mut().entry([body.start, body.end, batch]).or_insert_with(|| {
+            let halves = self.network.stem_and_tail(body.start).filter(|_| body.end == head);
+            let halves =
+                halves.map_or(0, |it| backend.scratch_bytes(&it.stem, batch).max(backend.scratch_bytes(&it.tail, 1)));
+            backend.scratch_bytes(&self.network.piece(body), batch).max(halves).next_multiple_of(BUFFER_ALIGNMENT)
+        })
     }
 
     /// What these sections would take with all that the device could use, up to weights of the `last` kind.
@@ -214,7 +221,12 @@ impl<'a> MemoryEstimate<'a> {
         kept_layers: Option<usize>,
         host_states: usize,
     ) -> DevicePlacement {
-        let fill = |offload| self.fill(self.bare(sections.clone(), sizes, offload, host_states), kept_layers);
+        // The values of this very run may pack a little less tightly than those of the typical ones.
+        let scratch_bytes = self.scratch_bytes.max(self.scratch_of(sections.clone(), sizes.batch));
+        let fill = |offload| {
+            let bare = self.bare(sections.clone(), sizes, offload, host_states);
+            self.fill(DevicePlacement { scratch_bytes, ..bare }, kept_layers)
+        };
         let mut placed = fill(OffloadSizes::default());
         // Making room to stream some weights can push out others, which need more room.
         while !placed.on_host.is_empty() {

@@ -194,9 +194,6 @@ impl<'a> Planner<'a> {
             }
             placements = self.arrange(devices, self.sizes.context);
         }
-        for placed in &mut placements {
-            self.estimate_of(placed).finish_scratch(placed, self.sizes.batch);
-        }
         let timed = placements.iter().map(|placed| (self.estimate_of(placed), placed));
         let placement = Placement {
             sizes: self.sizes,
