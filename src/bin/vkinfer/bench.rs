@@ -133,10 +133,9 @@ pub fn main(args: Args) -> Result<()> {
 
 fn time_reply(args: &Args, path: &Path) -> Result<()> {
     let message = [Message::user(input::read_text("--reply-to", path, &args.model.name)?)];
-    let (mut file, gpus, prompt) = args.model.open(|file| Ok(file.tokenizer()?.encode_chat(&message)?))?;
-    let mut options = args.model.options(&gpus);
-    args.drafts.apply(&args.model.name, &mut file, &mut options)?;
-    let mut engine = args::load(file, options)?.engine(&args.drafts.engine_options())?;
+    let (file, gpus, prompt) = args.model.open(|file| Ok(file.tokenizer()?.encode_chat(&message)?))?;
+    let model = args.drafts.load(&args.model.name, file, args.model.options(&gpus))?;
+    let mut engine = model.engine(&args.drafts.engine_options())?;
     reply_runs::report(&mut engine, &prompt, args.runs.n_gen as usize, args.runs.repetitions, args.json)
 }
 

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::Result;
 use clap::ValueEnum;
-use vkinfer::{DraftStats, EngineOptions, LoadOptions, ModelFile, Speculation, internal};
+use vkinfer::{DraftStats, EngineOptions, LoadOptions, Model, ModelFile, Speculation, internal};
 
-use crate::{model_name::ModelName, terminal};
+use crate::{args, model_name::ModelName, terminal};
 
 #[derive(clap::Args, Clone)]
 pub struct DraftArgs {
@@ -70,6 +70,12 @@ impl DraftArgs {
             None => {}
         }
         Ok(())
+    }
+
+    /// Loads the model for an engine, together with what drafts for it.
+    pub fn load(&self, name: &ModelName, mut file: ModelFile, mut options: LoadOptions) -> Result<Model> {
+        self.apply(name, &mut file, &mut options)?;
+        args::load(file, options)
     }
 
     pub fn engine_options(&self) -> EngineOptions {

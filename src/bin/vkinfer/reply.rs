@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
-use vkinfer::{ChatOptions, ChatPrompt, ControlTokens, GenerateOptions, Sampler, Sampling};
+use vkinfer::{ChatOptions, ChatPrompt, ControlTokens, GenerateOptions, Request, Sampler, Sampling};
 
 use crate::{WrongUsage, hints, parsed_reply::ParsedReply, prompt::PromptArgs};
 
@@ -83,19 +83,20 @@ impl ReplyArgs {
         options
     }
 
-    /// The options for a reply to `prompt`, and its parser if its text cannot be shown as it is.
-    pub fn for_chat(
+    /// The request for a reply to `prompt`, and its parser if its text cannot be shown as it is.
+    pub fn chat_request(
         &self,
-        options: &GenerateOptions,
         prompt: &ChatPrompt,
+        options: &GenerateOptions,
         chat: &ChatOptions,
-    ) -> (GenerateOptions, Option<ParsedReply>) {
+    ) -> (Request, Option<ParsedReply>) {
         let parsed = ParsedReply::new(prompt, chat).filter(|_| !self.special);
-        let mut for_chat = options.for_chat(prompt);
+        let mut request = Request::chat(prompt, options);
+        // Only a parser wants the markup.
         if parsed.is_none() {
-            for_chat.control_tokens = options.control_tokens;
+            request.options.control_tokens = options.control_tokens;
         }
-        (for_chat, parsed)
+        (request, parsed)
     }
 }
 

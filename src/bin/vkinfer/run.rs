@@ -11,7 +11,7 @@ use vkinfer::{ChatOptions, Grammar, Message, Request, StopReason};
 
 use crate::{
     WrongUsage,
-    args::{self, ModelArgs},
+    args::ModelArgs,
     conversation::{self, ConstraintArgs, TemplateArgs},
     drafts::DraftArgs,
     generation::Generation,
@@ -85,24 +85,22 @@ pub fn main(args: Args) -> Result<()> {
     let text = args.text()?;
     let chat = args.chat_options()?;
     let messages = Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&text)]));
-    let (mut file, gpus, (prompt, options, mut parsed)) = args.model.open(|file| {
+    let (file, gpus, (request, mut parsed)) = args.model.open(|file| {
         let tokenizer = file.tokenizer()?;
         let mut options = args.reply.options(file.recommended_sampling(), &args.prompt);
-        let (prompt, options, parsed) = if args.raw {
+        let (request, parsed) = if args.raw {
             options.grammar = chat.constraint.as_ref().map(|it| Grammar::new(it, tokenizer)).transpose()?;
-            (tokenizer.encode_prompt(&text)?, options, None)
+            (Request::new(tokenizer.encode_prompt(&text)?, options), None)
         } else {
-            let prompt = tokenizer.prepare_chat(&messages, &chat)?;
-            let (options, parsed) = args.reply.for_chat(&options, &prompt, &chat);
-            (prompt.tokens, options, parsed)
+            args.reply.chat_request(&tokenizer.prepare_chat(&messages, &chat)?, &options, &chat)
         };
-        check_fits(prompt.len(), args.model.largest_context(file))?;
-        Ok((prompt, options, parsed))
+        check_fits(request.prompt.len(), args.model.largest_context(file))?;
+        Ok((request, parsed))
     })?;
+    let prompt = request.prompt.clone();
     let mut loading = args.model.options(&gpus);
     loading.warm_up = Some(prompt.len());
-    args.drafts.apply(&args.model.name, &mut file, &mut loading)?;
-    let model = args::load(file, loading)?;
+    let model = args.drafts.load(&args.model.name, file, loading)?;
     let mut engine_options = args.drafts.engine_options();
     // No later request could reuse anything.
     engine_options.host_cache_bytes = 0;
@@ -111,7 +109,7 @@ pub fn main(args: Args) -> Result<()> {
     let has_warned = args.warn_of_unread_text();
 
     let start = Instant::now();
-    let mut generation = Generation::start(&mut engine, Request::new(prompt.clone(), options), || true)?;
+    let mut generation = Generation::start(&mut engine, request, || true)?;
     let prefill = start.elapsed();
     let tokenizer = model.tokenizer()?;
     match &mut parsed {

@@ -8,12 +8,12 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use vkinfer::{ChatOptions, ChatPrompt, Engine, Error, GenerateOptions, Message, Request, StopReason, Tokenizer};
+use vkinfer::{ChatOptions, ChatPrompt, Engine, Error, GenerateOptions, Message, StopReason, Tokenizer};
 
 use self::lines::Lines;
 use crate::{
     WrongUsage,
-    args::{self, ModelArgs},
+    args::ModelArgs,
     conversation::{ConstraintArgs, TemplateArgs},
     drafts::DraftArgs,
     generation::Generation,
@@ -66,11 +66,9 @@ pub fn main(args: Args) -> Result<()> {
     rendering.constraint = args.constraint.constraint(&args.model.name)?;
     // A template that cannot work should say so before the wait for the weights.
     let trial = Vec::from_iter(system.iter().cloned().chain([Message::user("Hello")]));
-    let (mut file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.prepare_chat(&trial, &rendering)?))?;
+    let (file, gpus, _) = args.model.open(|file| Ok(file.tokenizer()?.prepare_chat(&trial, &rendering)?))?;
     let options = args.reply.options(file.recommended_sampling(), &args.prompt);
-    let mut loading = args.model.options(&gpus);
-    args.drafts.apply(&args.model.name, &mut file, &mut loading)?;
-    let model = args::load(file, loading)?;
+    let model = args.drafts.load(&args.model.name, file, args.model.options(&gpus))?;
     let engine = model.engine(&args.drafts.engine_options())?;
 
     // The line editor installs a handler of its own for Ctrl-C, so ours must come after it.
@@ -190,10 +188,7 @@ impl Chat<'_> {
 
     /// Prints the reply, and returns as much of it as came before any Ctrl-C.
     fn reply(&mut self, prompt: &ChatPrompt) -> Result<Option<Message>> {
-        let (options, mut parsed) = self.flags.for_chat(&self.options, prompt, &self.rendering);
-        let mut request = Request::chat(prompt, &options);
-        // The flags may show other control tokens than a chat's defaults do.
-        request.options = options;
+        let (request, mut parsed) = self.flags.chat_request(prompt, &self.options, &self.rendering);
         let mut generation = match Generation::start(&mut self.engine, request, || REPLYING.load(Relaxed)) {
             Err(Error::Cancelled) => return Ok(None),
             generation => generation?,

@@ -12,7 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
 use vkinfer::{Engine, Event, Logprobs, Model, Request, RequestId, StopReason, Tokenizer, internal};
 
 use super::{Args, Loaded, Server, error::ApiError};
-use crate::{args, drafts, hints, terminal};
+use crate::{drafts, hints, terminal};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -116,12 +116,11 @@ impl Worker {
 
     fn load(&self) -> Result<(Model, Engine)> {
         // The tokenizer is built here, so that no request waits for it.
-        let (mut file, gpus, ()) = self.args.model.open(|file| Ok(file.tokenizer().map(drop)?))?;
+        let (file, gpus, ()) = self.args.model.open(|file| Ok(file.tokenizer().map(drop)?))?;
         let defaults = self.args.sampling.options(file.recommended_sampling());
         let mut options = self.args.model.options(&gpus);
         options.parallel = self.args.parallel.get();
-        self.args.drafts.apply(&self.args.model.name, &mut file, &mut options)?;
-        let model = args::load(file, options)?;
+        let model = self.args.drafts.load(&self.args.model.name, file, options)?;
         let engine = model.engine(&self.args.engine_options())?;
         self.server.metrics.set_stats(Some(engine.stats()));
         let vocabulary = model.info().vocabulary;
