@@ -145,6 +145,13 @@ fn families() -> Vec<Family> {
              END;</｜DSML｜function_calls>",
         ),
         family(
+            "Kimi K2",
+            "<|tool_calls_section_begin|> <|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|> \
+             <|tool_calls_section_end|>",
+            "THINK;TEXT;<|tool_calls_section_begin|>CALLS;<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>\
+             JSON;<|tool_call_end|>END;<|tool_calls_section_end|>",
+        ),
+        family(
             "MiniMax",
             "</think> <minimax:tool_call> </minimax:tool_call> </parameter>",
             "THINK;TEXT;\n<minimax:tool_call>\nCALLS;<invoke name=\"NAME;\">\nARGUMENTS;<parameter name=\"{{ k }}\">\

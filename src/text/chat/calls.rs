@@ -5,7 +5,7 @@ use serde_json::{Map, Value as Json, json};
 use super::{
     Tool, ToolCall,
     cursor::{Cursor, Halt, Parsed, is_name_letter},
-    dialect::{Arguments, Body, CALL_ID, Dialect, GEMMA_QUOTE, Named, Tags},
+    dialect::{Arguments, Body, CALL_ID, Dialect, GEMMA_QUOTE, Ids, Named, Tags},
     schema::Types,
 };
 use crate::text::template::to_json;
@@ -93,7 +93,11 @@ impl CallReader<'_> {
 
     fn named_call(&self, cursor: &mut Cursor<'_>, named: Named) -> Parsed<ToolCall> {
         cursor.expect(named.open)?;
-        let name = cursor.word(is_name_letter)?;
+        let word = cursor.word(is_name_letter)?;
+        let name = match word.rsplit_once(':') {
+            Some((name, number)) if self.dialect.ids == Ids::Numbered && number.parse::<usize>().is_ok() => name,
+            _ => word,
+        };
         if cursor.eat(CALL_ID)? {
             cursor.word(is_name_letter)?;
         }
@@ -180,7 +184,8 @@ pub(super) fn write_call(dialect: &Dialect, call: &ToolCall) -> String {
                 Arguments::Gemma => gemma_value(&json!(arguments)),
                 Arguments::Tags(tags) => arguments.iter().map(|(key, value)| tagged(tags, key, value)).collect(),
             };
-            format!("{open}{name}{after_name}{arguments}{close}")
+            let number = if dialect.ids == Ids::Numbered { ":0" } else { "" };
+            format!("{open}{name}{number}{after_name}{arguments}{close}")
         }
     };
     format!("{}{body}{}", dialect.usual_open(), dialect.close)

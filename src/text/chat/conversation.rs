@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json, json};
 use super::{
     Message, Tool, ToolCall,
     calls::{self, ID_LETTERS},
-    dialect::Dialect,
+    dialect::{Dialect, Ids},
 };
 use crate::text::shield::Shield;
 
@@ -129,8 +129,9 @@ fn with_single_calls(messages: Vec<Message>) -> Vec<Message> {
 
 /// The messages with the keys that `transformers` documents, and the other names that templates have for them.
 pub(super) fn template_values(messages: &[Message], dialect: &Dialect) -> Vec<Json> {
-    let id = |id: &str| if dialect.has_short_ids { short_id(id) } else { id.to_owned() };
-    let mut last_calls: &[ToolCall] = &[];
+    let mut numbers = 0..;
+    // Each with the id that the template is shown.
+    let mut last_calls: Vec<(&ToolCall, String)> = Vec::new();
     let mut values = Vec::new();
     for message in messages {
         let mut value = json!({"role": message.role, "content": message.content});
@@ -143,21 +144,34 @@ pub(super) fn template_values(messages: &[Message], dialect: &Dialect) -> Vec<Js
             }
         }
         if !message.tool_calls.is_empty() {
-            last_calls = &message.tool_calls;
-            value["tool_calls"] = Json::from_iter(last_calls.iter().map(|call| {
+            let numbered = message.tool_calls.iter().zip(&mut numbers);
+            last_calls = numbered.map(|(call, number)| (call, shown_id(call, number, dialect.ids))).collect();
+            value["tool_calls"] = Json::from_iter(last_calls.iter().map(|(call, id)| {
                 let function = json!({"name": call.name, "arguments": call.arguments});
-                json!({"id": id(&call.id), "type": "function", "function": function})
+                json!({"id": id, "type": "function", "function": function})
             }));
         }
         if let Some(call_id) = &message.tool_call_id {
-            value["tool_call_id"] = json!(id(call_id));
-            if let Some(call) = last_calls.iter().find(|call| call.id == *call_id) {
-                value["name"] = json!(call.name);
+            match last_calls.iter().find(|(call, _)| call.id == *call_id) {
+                Some((call, id)) => {
+                    value["tool_call_id"] = json!(id);
+                    value["name"] = json!(call.name);
+                }
+                None if dialect.ids == Ids::Short => value["tool_call_id"] = json!(short_id(call_id)),
+                None => value["tool_call_id"] = json!(call_id),
             }
         }
         values.push(value);
     }
     values
+}
+
+fn shown_id(call: &ToolCall, number: usize, ids: Ids) -> String {
+    match ids {
+        Ids::Any => call.id.clone(),
+        Ids::Short => short_id(&call.id),
+        Ids::Numbered => format!("functions.{}:{number}", call.name),
+    }
 }
 
 /// The same id always gives the same short one.

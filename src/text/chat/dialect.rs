@@ -33,9 +33,18 @@ pub(super) struct Dialect {
     pub is_bare: bool,
     /// Whether the template shows only one call in a turn.
     pub has_single_calls: bool,
-    /// Whether the template wants ids of nine letters and digits.
-    pub has_short_ids: bool,
+    pub ids: Ids,
     pub channels: Option<Channels>,
+}
+
+/// What a template wants as the id of a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ids {
+    Any,
+    /// Nine letters and digits.
+    Short,
+    /// `functions.NAME:N`, for the conversation's call of that number. The model writes this in place of the name.
+    Numbered,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +106,7 @@ const HERMES: Dialect = Dialect {
     groups_calls: false,
     is_bare: false,
     has_single_calls: false,
-    has_short_ids: false,
+    ids: Ids::Any,
     channels: None,
 };
 
@@ -131,6 +140,8 @@ const ATEM: Body = named(
 const DEEPSEEK_V3: Body =
     named("<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", Arguments::Json, "\n```<｜tool▁call▁end｜>");
 const DEEPSEEK_V3_1: Body = named("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", Arguments::Json, "<｜tool▁call▁end｜>");
+const KIMI: Body =
+    named("<|tool_call_begin|>functions.", "<|tool_call_argument_begin|>", Arguments::Json, "<|tool_call_end|>");
 const DSML: Body = named(
     "<｜DSML｜invoke name=\"",
     "\">\n",
@@ -143,7 +154,7 @@ const DSML: Body = named(
     "</｜DSML｜invoke>\n",
 );
 const LFM2: Dialect = dialect(&["<|tool_call_start|>"], "<|tool_call_start|>", Body::Python, "<|tool_call_end|>");
-const MISTRAL: Dialect = Dialect { has_short_ids: true, ..dialect(&["[TOOL_CALLS]"], "[TOOL_CALLS]", Body::List, "") };
+const MISTRAL: Dialect = Dialect { ids: Ids::Short, ..dialect(&["[TOOL_CALLS]"], "[TOOL_CALLS]", Body::List, "") };
 
 /// The first that fits a template is taken.
 const DIALECTS: &[Dialect] = &[
@@ -179,6 +190,15 @@ const DIALECTS: &[Dialect] = &[
     grouping(&["｜DSML｜"], "<｜DSML｜tool_calls>\n", DSML, "</｜DSML｜tool_calls>"),
     grouping(&["<｜tool▁sep｜>", "```json"], "<｜tool▁calls▁begin｜>", DEEPSEEK_V3, "<｜tool▁calls▁end｜>"),
     grouping(&["<｜tool▁sep｜>"], "<｜tool▁calls▁begin｜>", DEEPSEEK_V3_1, "<｜tool▁calls▁end｜>"),
+    Dialect {
+        ids: Ids::Numbered,
+        ..grouping(
+            &["<|tool_call_argument_begin|>"],
+            "<|tool_calls_section_begin|>",
+            KIMI,
+            "<|tool_calls_section_end|>",
+        )
+    },
     Dialect { signs: &["[TOOL_CALLS]", "[ARGS]"], body: named("", "[ARGS]", Arguments::Json, ""), ..MISTRAL },
     MISTRAL,
     LFM2,

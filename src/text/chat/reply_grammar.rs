@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     ChatOptions, Tool, ToolChoice, calls,
-    dialect::{self, Arguments, Body, Dialect, GEMMA_QUOTE, NEXT_MESSAGE, Named, Tags},
+    dialect::{self, Arguments, Body, Dialect, GEMMA_QUOTE, Ids, NEXT_MESSAGE, Named, Tags},
     schema::{self, Types},
 };
 use crate::{Grammar, Result, Tokenizer, text::grammar::json_rule};
@@ -181,7 +181,17 @@ impl<'a> Writer<'a> {
                         self.in_order(fields, "")
                     }
                 };
-                format!("{} {arguments} {}", self.literal(&format!("{open}{name}{after_name}")), self.literal(close))
+                let header = match self.dialect.ids {
+                    Ids::Any | Ids::Short => self.literal(&format!("{open}{name}{after_name}")),
+                    Ids::Numbered => {
+                        format!(
+                            "{} /[0-9]{{1,6}}/ {}",
+                            self.literal(&format!("{open}{name}:")),
+                            self.literal(after_name)
+                        )
+                    }
+                };
+                format!("{header} {arguments} {}", self.literal(close))
             }
         }
     }
