@@ -33,6 +33,21 @@ fn they_render_as_in_python_with_any_line_endings() {
     }
 }
 
+/// The expected texts are those of Python's `json.dumps`.
+#[test]
+fn json_is_written_as_python_writes_it() {
+    for (options, expected) in [
+        ("", r#"{"b": [1, {}, "a, b: c"], "a": "é🦀\n"}"#),
+        ("separators=(',', ':')", r#"{"b":[1,{},"a, b: c"],"a":"é🦀\n"}"#),
+        ("ensure_ascii=True, sort_keys=true", r#"{"a": "\u00e9\ud83e\udd80\n", "b": [1, {}, "a, b: c"]}"#),
+        ("indent=1", "{\n \"b\": [\n  1,\n  {},\n  \"a, b: c\"\n ],\n \"a\": \"é🦀\\n\"\n}"),
+    ] {
+        let source = format!(r"{{{{ {{'b': [1, {{}}, 'a, b: c'], 'a': 'é🦀\n'}} | tojson({options}) }}}}");
+        let tokenizer = with_template("qwen2", &source);
+        assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&[]).unwrap()), expected);
+    }
+}
+
 #[test]
 fn the_first_token_comes_once_whether_or_not_the_template_writes_it() {
     for vocabulary in ["llama", "llama-bpe"] {

@@ -8,7 +8,7 @@ use super::{
     dialect::{Arguments, Body, CALL_ID, Dialect, GEMMA_QUOTE, Ids, Named, Tags},
     schema::Types,
 };
-use crate::text::template::to_json;
+use crate::text::template::spaced_json;
 
 /// The length that Mistral's templates insist on.
 pub(super) const ID_LETTERS: usize = 9;
@@ -189,10 +189,6 @@ pub(super) fn write_call(dialect: &Dialect, call: &ToolCall) -> String {
         }
     };
     format!("{}{body}{}", dialect.usual_open(), dialect.close)
-}
-
-pub(super) fn spaced_json(value: &Json) -> String {
-    to_json(value, None).unwrap_or_else(|_| value.to_string())
 }
 
 pub(super) fn gemma_value(value: &Json) -> String {

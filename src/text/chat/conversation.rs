@@ -9,7 +9,7 @@ use super::{
     calls::{self, ID_LETTERS},
     dialect::{Dialect, Ids},
 };
-use crate::text::shield::Shield;
+use crate::text::{shield::Shield, template::spaced_json};
 
 /// What a template shows by itself.
 #[derive(Clone, Copy)]
@@ -102,7 +102,7 @@ pub(super) fn merged(mut messages: Vec<Message>, belongs: impl Fn(&str, &str) ->
 }
 
 fn tool_instructions(tools: &[Tool], dialect: &Dialect) -> String {
-    let list = String::from_iter(tools.iter().map(|tool| calls::spaced_json(&json!(tool)) + "\n"));
+    let list = String::from_iter(tools.iter().map(|tool| spaced_json(&json!(tool)) + "\n"));
     let example = calls::write_call(dialect, &ToolCall::new("", "tool_name", one_argument("parameter", "value")));
     format!("You can call these tools:\n{list}\nTo call one, write this, and then wait for its result:\n{example}")
 }

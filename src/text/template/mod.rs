@@ -1,6 +1,7 @@
 //! Jinja templates, compiled once and run within limits.
 
 mod budget;
+mod json;
 mod lexer;
 mod meter;
 
@@ -10,12 +11,14 @@ use std::{
     thread,
 };
 
-use minijinja::{Environment, Error, Value, value::Kwargs};
+use minijinja::{Environment, Error, Value};
 use serde::Serialize;
-use serde_json::ser::{PrettyFormatter, Serializer};
 
 use self::budget::refuse;
-pub(super) use self::budget::{MAX_VALUE_BYTES, is_over_limit};
+pub(super) use self::{
+    budget::{MAX_VALUE_BYTES, is_over_limit},
+    json::spaced_json,
+};
 use crate::units::MIB;
 
 const NAME: &str = "template";
@@ -73,7 +76,7 @@ fn environment() -> Environment<'static> {
     jinja.set_lstrip_blocks(true);
     // Its errors would copy the conversation.
     jinja.set_debug(false);
-    jinja.add_filter("tojson", |value: &Value, options: Kwargs| to_json(value, options.get("indent")?));
+    jinja.add_filter("tojson", json::tojson);
     jinja.add_filter("from_json", |text: &str| {
         serde_json::from_str::<serde_json::Value>(text).map(Value::from_serialize).map_err(refuse)
     });
@@ -85,16 +88,4 @@ fn environment() -> Environment<'static> {
     });
     budget::add_checks(&mut jinja);
     jinja
-}
-
-/// As Python's `json.dumps` writes it. Jinja's own filter would escape HTML and leave out the spaces.
-pub(super) fn to_json(value: &impl Serialize, indent: Option<usize>) -> Result<String, Error> {
-    const WIDEST_INDENT: usize = 16;
-    let mut json = Vec::new();
-    let spaces = " ".repeat(indent.unwrap_or(0).min(WIDEST_INDENT));
-    let formatter = PrettyFormatter::with_indent(spaces.as_bytes());
-    value.serialize(&mut Serializer::with_formatter(&mut json, formatter)).map_err(refuse)?;
-    let json = String::from_utf8(json).map_err(refuse)?;
-    // Within a JSON string a newline is escaped, so these are all between values.
-    Ok(if indent.is_some() { json } else { json.replace(",\n", ", ").replace('\n', "") })
 }
