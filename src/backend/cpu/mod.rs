@@ -23,7 +23,7 @@ use self::{
     fast::{Context, Workspace},
     kernels::Isa,
     matrix::{Matrix, Stacks},
-    workers::Workers,
+    workers::{Team, Workers},
 };
 use super::{
     Backend, Batch, BatchLimits, BatchProgram, Bindings, Buffer, CacheType, Capabilities, Pending, Pools, Program,
@@ -34,7 +34,11 @@ use crate::{
     error::require,
     graph::{Adjustment, Experts, Graph, Op, Value, Weight},
     host::os,
+    units::KIB,
 };
+
+/// One thread reads this much in the time that it takes to wake the others, and then the caller again.
+const BRIEF_BYTES: usize = 512 * KIB;
 
 /// Runs graphs on this machine's processors, reading weights where they lie.
 ///
@@ -72,6 +76,7 @@ impl CpuBackend {
             bindings: bindings.clone(),
             pools: pools.cloned(),
             expiring: expiring(graph),
+            is_brief: is_brief(graph, bindings.tokens),
             workers: self.workers.clone(),
             isa: self.isa,
             workspaces: self.workspaces.clone(),
@@ -153,6 +158,13 @@ impl Backend for CpuBackend {
     }
 }
 
+/// The cost of attention is not known here, so a graph with a cache never is.
+fn is_brief(graph: &Graph, tokens: usize) -> bool {
+    let weights: usize = graph.weights().iter().map(Weight::bytes).sum();
+    let values: usize = graph.nodes().iter().map(|node| 4 * node.width).sum();
+    !graph.is_positional() && tokens.saturating_mul(weights + values) <= BRIEF_BYTES
+}
+
 /// For each node, the values that it is the last to read. Outputs never expire.
 fn expiring(graph: &Graph) -> Vec<Vec<Value>> {
     let mut needed = BTreeSet::from_iter(graph.outputs().iter().copied());
@@ -176,6 +188,8 @@ struct CpuProgram {
     bindings: Bindings,
     pools: Option<Pools>,
     expiring: Vec<Vec<Value>>,
+    /// Whether the caller's thread is done with it before others could be woken.
+    is_brief: bool,
     workers: Arc<Workers>,
     isa: Option<Isa>,
     workspaces: Arc<Mutex<Vec<Workspace>>>,
@@ -217,7 +231,8 @@ impl CpuProgram {
     fn run(&self, batch: &Batch) -> Result<()> {
         let Some(isa) = self.isa else { return reference::run(self, batch) };
         let mut workspace = self.workspaces.lock().pop().unwrap_or_default();
-        let outcome = self.workers.run(|team| workspace.run(Context { team, isa }, self, batch));
+        let mut step = |team: Team| workspace.run(Context { team, isa }, self, batch);
+        let outcome = if self.is_brief { step(Team::ALONE) } else { self.workers.run(step) };
         self.workspaces.lock().push(workspace);
         outcome
     }

@@ -48,7 +48,7 @@ impl Workers {
     /// Runs `step` with the threads standing by. Any number of steps may run at once.
     pub fn run<T: Send>(&self, step: impl FnOnce(Team) -> T + Send) -> T {
         let Some(pool) = self.pool.get_or_init(|| threads::pool("cpu", self.threads)) else {
-            return step(Team { threads: 1 });
+            return step(Team::ALONE);
         };
         pool.install(|| {
             let (leader, running) = (rayon::current_thread_index(), Arc::new(AtomicBool::new(true)));
@@ -86,6 +86,8 @@ pub(super) struct Team {
 }
 
 impl Team {
+    pub const ALONE: Self = Self { threads: 1 };
+
     /// Runs `work` on each of about `count` items. A thread takes the next when it is free, so one
     /// that is slow, or never comes, holds nobody up.
     pub fn each<I>(self, count: usize, items: impl Iterator<Item = I> + Send, work: impl Fn(I) + Sync) {
