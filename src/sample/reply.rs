@@ -102,6 +102,11 @@ impl Reply {
         self.sampler.candidates().filter(|_| self.grammar.is_none() && self.rule.is_none())
     }
 
+    /// Does the part of the next draw that needs no logits.
+    pub fn prepare_draw(&mut self) {
+        self.grammar.iter_mut().for_each(GrammarState::prepare_mask);
+    }
+
     /// Draws the token after `tokens`, from all logits.
     pub fn draw(&mut self, tokens: &[u32], logits: &[f32]) -> Result<u32> {
         if self.grammar.is_none() && self.rule.is_none() {
@@ -130,8 +135,8 @@ impl Reply {
     }
 
     /// A guess at the next tokens, where the grammar forces their text.
-    pub fn likely_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        self.grammar.as_ref().map_or(Vec::new(), |grammar| grammar.likely_tokens(tokenizer))
+    pub fn likely_tokens(&mut self, tokenizer: &Tokenizer) -> Vec<u32> {
+        self.grammar.as_mut().map_or(Vec::new(), |grammar| grammar.likely_tokens(tokenizer))
     }
 
     pub fn tokens_left(&self) -> usize {

@@ -167,14 +167,15 @@ impl Sampler {
         keep_likeliest(kept, limit.unwrap_or(usize::MAX));
         let peak = kept.iter().map(|it| it.1).fold(f32::MIN, f32::max);
         let weight = |&(_, logit): &(u32, f32), temperature: f32| f64::from((logit - peak) / temperature).exp();
-        let total: f64 = kept.iter().map(|it| weight(it, 1.0)).sum();
+        let total: Option<f64> = (top_p < 1.0).then(|| kept.iter().map(|it| weight(it, 1.0)).sum());
         // Min-p cuts the same tail before top-p as after it, and leaves far less to sort.
-        kept.retain(|it| weight(it, 1.0) >= f64::from(min_p));
+        let lowest = f64::from(min_p).ln();
+        kept.retain(|&(_, logit)| f64::from(logit - peak) >= lowest);
         kept.sort_unstable_by(likeliest_first);
         if temperature == 0.0 {
             return kept[0].0;
         }
-        if top_p < 1.0 {
+        if let Some(total) = total {
             kept.truncate(1 + index_reaching(kept.iter().map(|it| weight(it, 1.0)), f64::from(top_p) * total));
         }
         let weights = || kept.iter().map(|it| weight(it, temperature));

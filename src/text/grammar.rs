@@ -117,7 +117,7 @@ impl Grammar {
     }
 
     pub(crate) fn start(&self) -> GrammarState {
-        GrammarState { matcher: self.0.deep_clone(), allowed: None }
+        GrammarState { matcher: self.0.deep_clone(), allowed: None, forced_bytes: None }
     }
 }
 
@@ -126,6 +126,8 @@ pub(crate) struct GrammarState {
     matcher: Matcher,
     /// The tokens that may come next, once they have been worked out.
     allowed: Option<SimpleVob>,
+    /// Likewise, the bytes that must.
+    forced_bytes: Option<Vec<u8>>,
 }
 
 opaque_debug!(GrammarState);
@@ -136,16 +138,29 @@ impl GrammarState {
         Ok(self.allowed.insert(allowed))
     }
 
+    fn forced_bytes(&mut self) -> &[u8] {
+        // Looking ahead changes the parser's state.
+        self.forced_bytes.get_or_insert_with(|| self.matcher.clone().compute_ff_bytes())
+    }
+
+    /// Works out the tokens that may come next, which can take milliseconds. An error comes again with the mask.
+    pub fn prepare_mask(&mut self) {
+        let _ = self.allowed();
+    }
+
     /// The next token, if only one is allowed.
     pub fn forced_token(&mut self) -> Result<Option<u32>> {
+        // A choice of bytes is a choice of tokens, and the mask can then wait until the devices are at work.
+        if !self.matcher.is_stopped() && self.forced_bytes().is_empty() {
+            return Ok(None);
+        }
         let allowed = self.allowed()?;
         Ok(allowed.first_bit_set().filter(|_| allowed.num_set() == 1).map(|token| token as u32))
     }
 
     /// The usual tokens for the text that must come next. A model is free to spell it with others.
-    pub fn likely_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        // Looking ahead changes the parser's state.
-        let forced = self.matcher.clone().compute_ff_bytes();
+    pub fn likely_tokens(&mut self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let forced = self.forced_bytes();
         let Some(text) = forced.utf8_chunks().next().map(|chunk| chunk.valid()) else { return Vec::new() };
         let tokens = tokenizer.encode(text).unwrap_or_default();
         // Some tokenizers put a space before a text.
@@ -168,6 +183,7 @@ impl GrammarState {
 
     pub fn accept(&mut self, token: u32) -> Result<()> {
         self.allowed = None;
+        self.forced_bytes = None;
         // Once the grammar is complete, only an end token can have been drawn.
         if self.matcher.is_stopped() { Ok(()) } else { self.matcher.consume_token(token).map_err(unusable) }
     }

@@ -20,6 +20,10 @@ struct Verdict {
 impl Engine {
     /// `draws` are rows, each with its place among the `entries`. Returns how much of each entry's draft was right.
     pub(super) fn draw_all(&mut self, entries: &[Entry], draws: &[(usize, usize)]) -> Result<Vec<usize>> {
+        // The devices are still at work on the pass.
+        for entry in entries.iter().filter(|entry| entry.draws) {
+            self.requests.entry(entry.request).and_modify(|running| running.reply.prepare_draw());
+        }
         let mut verdicts = Vec::from_iter(entries.iter().map(|_| Verdict::default()));
         let together = self.executor.layout.sizes.logit_rows;
         let mut runs = draws.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|neighbours| neighbours.chunks(together));
