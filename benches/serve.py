@@ -87,7 +87,8 @@ class Server:
         return reply
 
     def complete(self, prompt: str, tokens: int, most_events: int | None = None) -> Reply:
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        # At temperature 0 such a prompt makes a model loop, which drafts would guess, as they cannot guess real text.
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 2, "min_p": 0, "ignore_eos": True}
         return self.stream("/v1/completions", body, most_events)
 
 
