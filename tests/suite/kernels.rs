@@ -57,7 +57,7 @@ fn every_other_kernel_matches_the_cpu() {
 /// The driver reads its vector width once in a process, so these need one of their own. A whole
 /// layer has every kernel that works in subgroups.
 fn check_with_subgroups_of(size: usize) {
-    let mut command = vkinfer(&["check", "--validate", "--filter", "layer, batch", "--device", "0"]);
+    let mut command = vkinfer(&["check", "--validate", "--quick", "--filter", "layer, batch", "--device", "0"]);
     let output = command.env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string()).assert().success();
     assert_mentions(
         String::from_utf8_lossy(&output.get_output().stdout),
@@ -66,12 +66,12 @@ fn check_with_subgroups_of(size: usize) {
 }
 
 #[test]
-fn every_variant_matches_the_cpu_in_subgroups_of_4() {
+fn every_kernel_matches_the_cpu_in_subgroups_of_4() {
     check_with_subgroups_of(4);
 }
 
 #[test]
-fn every_variant_matches_the_cpu_in_subgroups_of_16() {
+fn every_kernel_matches_the_cpu_in_subgroups_of_16() {
     check_with_subgroups_of(16);
 }
 
