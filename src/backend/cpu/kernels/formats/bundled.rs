@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Factors, Format, Grain, Layout, Quants, Simd};
+use super::{FP4_ZERO, Factors, Format, Grain, Layout, Quants, RAISED_FP4_LEVELS, Simd};
 use crate::quant::{long_at, microscaling, short_at, word_at};
 
 pub struct Q1_0;
@@ -46,14 +46,14 @@ impl Format for Q2_0 {
 pub struct NVFP4;
 
 impl Format for NVFP4 {
-    const LAYOUT: Layout = Layout { bytes: 4 * 36, grain: Grain::Runs, quants: Quants::Signed, offsets: false };
+    const LAYOUT: Layout = Layout { bytes: 4 * 36, grain: Grain::Runs, quants: Quants::Bits(5), offsets: true };
     const BUNDLED: bool = true;
 
     #[inline(always)]
     fn factors<S: Simd>(s: S, bundle: &[u8], part: usize) -> Factors<S> {
         let blocks = &bundle[72 * part..][..72];
         let scales: [f32; 8] = from_fn(|run| microscaling::NVFP4_SCALES[usize::from(blocks[run / 4 * 36 + run % 4])]);
-        Factors::plain(s, s.floats(&scales))
+        Factors::centred(s, s.floats(&scales), FP4_ZERO.into())
     }
 
     #[inline(always)]
@@ -62,6 +62,6 @@ impl Format for NVFP4 {
         let first = long_at(bundle, at);
         let second = long_at(bundle, at + 8);
         let nibbles = s.move_bits(s.join_longs([first, first >> 4, second, second >> 4]), 0, 0, 4);
-        s.look_up(&microscaling::FP4_LEVELS, nibbles)
+        s.look_up(&RAISED_FP4_LEVELS, nibbles)
     }
 }

@@ -9,9 +9,21 @@ mod ternary;
 
 pub(super) use self::{bundled::*, iq::*, k::*, small::*, ternary::*};
 use super::simd::{Quants, Simd};
-use crate::quant::short_at;
+use crate::quant::{microscaling::FP4_LEVELS, short_at};
 
 const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+
+/// Narrow quants without signs take half the instructions to multiply, so the 4-bit floats are raised by this.
+const FP4_ZERO: i8 = 12;
+static RAISED_FP4_LEVELS: [i8; 16] = {
+    let mut levels = FP4_LEVELS;
+    let mut code = 0;
+    while code < levels.len() {
+        levels[code] += FP4_ZERO;
+        code += 1;
+    }
+    levels
+};
 
 /// In bytes. See [`Format::BUNDLED`].
 pub(super) const LONGEST_BUNDLE: usize = NVFP4::LAYOUT.bytes;

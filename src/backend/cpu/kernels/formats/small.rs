@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{Factors, Format, Grain, Layout, Quants, Simd};
+use super::{FP4_ZERO, Factors, Format, Grain, Layout, Quants, RAISED_FP4_LEVELS, Simd};
 use crate::quant::{grids, microscaling, short_at, word_at};
 
 /// The half-precision number at byte `at` of one block, or of each of four.
@@ -119,16 +119,17 @@ impl Format for IQ4_NL {
 pub struct MXFP4;
 
 impl Format for MXFP4 {
-    const LAYOUT: Layout = Layout { bytes: 17, grain: Grain::Block, quants: Quants::Signed, offsets: false };
+    const LAYOUT: Layout = Layout { bytes: 17, grain: Grain::Block, quants: Quants::Bits(5), offsets: true };
 
     #[inline(always)]
     fn factors<S: Simd>(s: S, blocks: &[u8], _: usize) -> Factors<S> {
-        let scales: [f32; 4] = from_fn(|i| microscaling::fp4_scale(blocks[i * Self::LAYOUT.bytes % blocks.len()]));
-        Factors::plain(s, s.four_twice(&scales))
+        let exponent = |i: usize| usize::from(blocks[i * Self::LAYOUT.bytes % blocks.len()]);
+        let scales: [f32; 4] = from_fn(|i| microscaling::MXFP4_SCALES[exponent(i)]);
+        Factors::centred(s, s.four_twice(&scales), FP4_ZERO.into())
     }
 
     #[inline(always)]
     fn quants<S: Simd>(s: S, block: &[u8], _: usize) -> S::Bytes {
-        s.look_up(&microscaling::FP4_LEVELS, s.nibbles(&block[1..]))
+        s.look_up(&RAISED_FP4_LEVELS, s.nibbles(&block[1..]))
     }
 }
