@@ -131,7 +131,8 @@ impl Workspace {
                 let attend = op.as_attention().expect("both are attention");
                 let sinks = program.vector(attend.form.sinks)?;
                 let queries = Queries { q: at(attend.q), sinks: sinks.as_deref(), blocks: attend.blocks.map(at) };
-                attention::attend(cx, &attend, &queries, &store(program, op, batch, values)?, out);
+                let cache = store(program, op, batch, values)?;
+                attention::attend(cx, &attend, &queries, &cache, &batch.spans, out);
             }
             ref op @ Op::SelectBlocks(select) => {
                 attention::select_blocks(cx, &select, at(select.q), &store(program, op, batch, values)?, out);

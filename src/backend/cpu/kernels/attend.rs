@@ -3,32 +3,17 @@
 //! Positions go by in tiles, under a running softmax. Query heads that share keys take each tile in
 //! turn, while it is in the first cache.
 
-use std::{array::from_fn, ops::Range};
+use std::array::from_fn;
 
 use super::{
+    cache_head::{Head, TILE},
     gate::{exp, soft_cap},
     simd::{Isa, Kernel, Simd},
 };
-use crate::{
-    backend::{CacheRows, CacheType, cpu::cache::Seen},
-    quant::{long_at, word_at},
-};
+use crate::backend::{CacheType, cpu::cache::Seen};
 
 /// The most query heads in one call.
 pub(crate) const MAX_QUERIES: usize = 8;
-const TILE: usize = 32;
-
-/// One head's part of a cache.
-pub(crate) struct Head<'a> {
-    pub keys: &'a [u8],
-    pub values: &'a [u8],
-    pub rows: CacheRows<'a>,
-    pub row_bytes: usize,
-    pub cache_type: CacheType,
-    /// Where a row's scales start, if it has any.
-    pub scales_at: usize,
-    pub columns: Range<usize>,
-}
 
 pub(in crate::backend::cpu) struct Attend<'a> {
     pub head: Head<'a>,
@@ -156,79 +141,5 @@ impl Softmax {
             totals = from_fn(|i| totals[i] + eight[i]);
         }
         self.total += totals.iter().sum::<f32>();
-    }
-}
-
-impl Head<'_> {
-    /// Where the rows of a tile start. Those past `count` repeat the last.
-    #[inline(always)]
-    fn starts(&self, seen: Seen<'_>, first: usize, count: usize) -> [usize; TILE] {
-        let (CacheRows::Ring { first: start, rows }, Seen::Run { .. }) = (self.rows, seen) else {
-            return from_fn(|i| self.rows.row(seen.position(first + i.min(count - 1))) * self.row_bytes);
-        };
-        // One division serves the whole tile.
-        let first = seen.position(first) % rows;
-        let wrap = |row: usize| if row < rows { row } else { row - rows };
-        from_fn(|i| (start + wrap(first + i.min(count - 1))) * self.row_bytes)
-    }
-
-    /// Within a row.
-    #[inline(always)]
-    fn bytes<const BITS: usize>(&self) -> Range<usize> {
-        self.columns.start * BITS / 8..self.columns.end * BITS / 8
-    }
-
-    #[inline(always)]
-    fn four<'a, const BITS: usize>(&self, cache: &'a [u8], starts: [usize; 4]) -> FourRows<'a, BITS> {
-        let bytes = self.bytes::<BITS>();
-        let scales_at = self.scales_at + self.columns.start / 8;
-        let mut rows = FourRows { numbers: [&[]; 4], scales: [&[]; 4] };
-        unrolled!(i in [0, 1, 2, 3] {
-            rows.numbers[i] = &cache[starts[i] + bytes.start..][..bytes.len()];
-            if BITS < 16 {
-                rows.scales[i] = &cache[starts[i] + scales_at..][..self.columns.len() / 8];
-            }
-        });
-        rows
-    }
-}
-
-/// A head's keys, or values, at four positions.
-struct FourRows<'a, const BITS: usize> {
-    numbers: [&'a [u8]; 4],
-    scales: [&'a [u8]; 4],
-}
-
-impl<const BITS: usize> FourRows<'_, BITS> {
-    #[inline(always)]
-    fn eight<S: Simd>(&self, s: S, row: usize, eight: usize) -> S::Floats {
-        if BITS == 16 {
-            return s.widen_halves(&self.numbers[row].as_chunks::<16>().0[eight]);
-        }
-        let scale = f32::from_bits(word_at(&self.scales[row].as_chunks::<4>().0[eight / 4], 0));
-        if BITS == 4 {
-            // A nibble in the high half of a byte is a signed number, sixteen times too large.
-            let word = u64::from(word_at(&self.numbers[row].as_chunks::<4>().0[eight], 0));
-            return s.mul(s.widen_bytes((word << 4 & 0xf0f0_f0f0) | (word & 0xf0f0_f0f0) << 32), s.splat(scale / 16.0));
-        }
-        s.mul(s.widen_bytes(long_at(&self.numbers[row].as_chunks::<8>().0[eight], 0)), s.splat(scale))
-    }
-
-    #[inline(always)]
-    fn dots<S: Simd>(&self, s: S, query: &[f32]) -> [f32; 4] {
-        let mut sums = [s.splat(0.0); 4];
-        for (eight, query) in query.as_chunks::<8>().0.iter().enumerate() {
-            unrolled!(row in [0, 1, 2, 3] { sums[row] = s.mul_add(self.eight(s, row, eight), s.floats(query), sums[row]) });
-        }
-        [s.sum(sums[0]), s.sum(sums[1]), s.sum(sums[2]), s.sum(sums[3])]
-    }
-
-    #[inline(always)]
-    fn add_weighted<S: Simd>(&self, s: S, weights: [f32; 4], out: &mut [f32]) {
-        for (eight, out) in out.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let mut sum = s.floats(out);
-            unrolled!(row in [0, 1, 2, 3] { sum = s.mul_add(self.eight(s, row, eight), s.splat(weights[row]), sum) });
-            *out = s.lanes(sum);
-        }
     }
 }

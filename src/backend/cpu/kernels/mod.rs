@@ -13,7 +13,9 @@ macro_rules! unrolled {
 }
 
 mod attend;
+mod attend_prompt;
 mod batch;
+mod cache_head;
 mod floats;
 mod formats;
 mod gate;
@@ -25,8 +27,10 @@ mod simd;
 #[cfg(test)]
 mod tests;
 
-pub(super) use attend::{Attend, Head, MAX_QUERIES, ScoreBlocks};
+pub(super) use attend::{Attend, MAX_QUERIES, ScoreBlocks};
+pub(super) use attend_prompt::{AttendPrompt, PROMPT_QUERIES, Query};
 pub(super) use batch::{BATCH_TOKENS, Batch};
+pub(super) use cache_head::Head;
 pub(super) use gate::{Gate, SoftCap};
 pub(super) use scan::scan_head;
 pub(super) use simd::Isa;
