@@ -83,6 +83,13 @@ fn a_late_system_message_leaves_the_prefix_as_it_was() {
 }
 
 #[test]
+fn a_system_message_that_the_template_refuses_begins_the_users_turn() {
+    let refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('System role not supported') }}{% endif %}";
+    let messages = [Message::system("A"), Message::user("B"), Message::assistant("C"), Message::user("D")];
+    assert_eq!(rendered(&messages, &with_template(&format!("{refusal}{ROLES}"))), "[user:A\n\nB][assistant:C][user:D]");
+}
+
+#[test]
 fn a_template_that_knows_no_tools_is_told_of_them_in_its_messages() {
     let mut options = with_template(ROLES);
     options.tools = vec![echo()];

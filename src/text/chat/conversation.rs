@@ -89,8 +89,19 @@ pub(super) fn adapted(mut messages: Vec<Message>, tools: &[Tool], dialect: &Dial
     merged(messages, |earlier, later| earlier == later && ["system", "user"].contains(&later))
 }
 
+/// Mistral's templates refuse a user's turn that follows a tool's result.
+pub(super) fn with_results_and_turns_joined(messages: Vec<Message>) -> Vec<Message> {
+    merged(messages, |earlier, later| earlier == "tool" && later == "user")
+}
+
+/// Gemma 2's template refuses any system message, and nearly every client sends one.
+pub(super) fn without_system_role(mut messages: Vec<Message>) -> Vec<Message> {
+    messages.iter_mut().filter(|message| message.role == "system").for_each(|message| message.role = "user".into());
+    merged(messages, |earlier, later| earlier == "user" && later == "user")
+}
+
 /// Joins each message to the one before it, if `belongs` says so of their roles.
-pub(super) fn merged(mut messages: Vec<Message>, belongs: impl Fn(&str, &str) -> bool) -> Vec<Message> {
+fn merged(mut messages: Vec<Message>, belongs: impl Fn(&str, &str) -> bool) -> Vec<Message> {
     messages.dedup_by(|later, earlier| {
         let is_joined = belongs(&earlier.role, &later.role);
         if is_joined {

@@ -138,7 +138,8 @@ impl Tokenizer {
     /// the reply.
     ///
     /// The conversation is first put into a shape that templates accept: the system messages at its start are
-    /// joined, later ones become the user's, and the user's neighbouring messages are joined.
+    /// joined, later ones become the user's, and the user's neighbouring messages are joined. If the template
+    /// refuses a system message, that begins the user's first.
     pub fn prepare_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<ChatPrompt> {
         check(options)?;
         let renderer = Renderer::new(self, options)?;
@@ -148,11 +149,15 @@ impl Tokenizer {
         let try_render = |messages, tools: &[Tool]| renderer.render_values(messages, tools, true).unwrap_or_default();
         let abilities = if has_tools { Abilities::probe(&dialect, try_render) } else { Abilities::ALL };
         let mut messages = conversation::adapted(self.shielded(messages)?, &tools, &dialect, abilities);
-        let mut text = renderer.render(&messages, &tools, true).or_else(|error| {
-            // Mistral's templates refuse a user's turn that follows a tool's result.
-            messages = conversation::merged(std::mem::take(&mut messages), |a, b| (a, b) == ("tool", "user"));
-            renderer.render(&messages, &tools, true).map_err(|_| error)
-        })?;
+        let mut rendered = renderer.render(&messages, &tools, true);
+        for simplify in [conversation::with_results_and_turns_joined, conversation::without_system_role] {
+            // If nothing helps, the first refusal says most.
+            rendered = rendered.or_else(|refusal| {
+                messages = simplify(std::mem::take(&mut messages));
+                renderer.render(&messages, &tools, true).map_err(|_| refusal)
+            });
+        }
+        let mut text = rendered?;
         let without_reply = renderer.render(&messages, &tools, false).unwrap_or_default();
         let end_of_messages = common_prefix(&text, &without_reply);
 
