@@ -307,7 +307,9 @@ fn formats(dtypes: &[DType], quick: bool) -> Result<Vec<Case>> {
 fn fusions() -> Result<Vec<Case>> {
     let (heads, dtype) = (Heads::new(6, 2, 32), DType::Q8_0);
     let plain = Layer { width: 544, hidden: 96, heads, rotated: 32, ..Layer::typical(dtype) };
-    let mixed = Layer { values_dtype: DType::F16, rotated: 24, pairing: Pairing::Halves, ..plain };
+    // For the cases that are about what surrounds the products.
+    let narrow = Layer { width: 96, ..plain };
+    let mixed = Layer { values_dtype: DType::F16, rotated: 24, pairing: Pairing::Halves, ..narrow };
     let mut cases = Vec::new();
     for tokens in [1, 21] {
         cases.push(Case { position: 11, ..Case::new("layer", tokens, |g| plain.build(g))?.in_every_variant() });
@@ -318,7 +320,7 @@ fn fusions() -> Result<Vec<Case>> {
     for tokens in [1, 5, 21] {
         let case = Case::new("layer of mixed formats, in shards", tokens, |g| mixed.build(g))?;
         cases.push(Case { position: 40, shard_rows: 40, ..case });
-        let case = Case::new("layer with a byte cache", tokens, |g| plain.build(g))?;
+        let case = Case::new("layer with a byte cache", tokens, |g| narrow.build(g))?;
         cases.push(Case { position: 7, cache_type: CacheType::Q8_0, ..case });
     }
     let windowed = Heads { window: Some(13), ..heads };
@@ -329,7 +331,7 @@ fn fusions() -> Result<Vec<Case>> {
         (Extra::HeadNorms, windowed, 1, CacheType::F16),
         (Extra::HeadNorms, windowed, 21, CacheType::F16),
     ] {
-        let layer = Layer { extra, heads, rotated: 24, pairing: Pairing::Halves, ..plain };
+        let layer = Layer { extra, heads, rotated: 24, pairing: Pairing::Halves, ..narrow };
         let case = Case::new(format!("layer with {extra:?}"), tokens, |g| layer.build(g))?;
         cases.push(Case { position: 50, cache_type, ..case });
     }

@@ -17,6 +17,9 @@ const fn matrix_tile([row_blocks, token_blocks]: [u32; 2], token_subgroups: u32)
     MatrixTile { row_blocks, token_blocks, token_subgroups }
 }
 
+/// A software driver takes seconds to compile a large kernel, which a matrix of so few weights never repays.
+const TINY_MATRIX: usize = 32_768;
+
 // From wide to narrow. The last of each fits the smallest device that Vulkan allows.
 const TILES: [Tile; 3] = [tile([64, 64], [4, 8]), tile([32, 32], [2, 4]), tile([32, 16], [2, 2])];
 const MATRIX_TILES: [MatrixTile; 3] = [matrix_tile([4, 4], 2), matrix_tile([4, 2], 2), matrix_tile([2, 1], 2)];
@@ -39,7 +42,7 @@ impl Hardware {
     pub fn candidates(&self, problem: Problem) -> Vec<Variant> {
         let (mut for_gpus, mut for_software) = match problem {
             Problem::Product { dtype, rows, columns, tokens } if tokens <= MAX_VECTOR_TOKENS => {
-                (self.team_products(dtype, rows, columns, tokens), self.lane_products(tokens))
+                (self.team_products(dtype, rows, columns, tokens), self.lane_products(rows * columns, tokens))
             }
             Problem::Product { dtype, rows, columns, tokens } => {
                 let mut for_gpus = self.tiled_products(dtype, tokens);
@@ -47,7 +50,7 @@ impl Hardware {
                 if tokens <= 2 * MAX_VECTOR_TOKENS {
                     for_gpus.extend(in_bytes(&self.team_products(dtype, rows, columns, MAX_VECTOR_TOKENS)).take(1));
                 }
-                (for_gpus, self.lane_products(tokens))
+                (for_gpus, self.lane_products(rows * columns, tokens))
             }
             Problem::Attention { heads, tokens, .. } => {
                 (self.team_attention(heads, tokens), self.lane_attention(heads, tokens))
@@ -100,15 +103,17 @@ impl Hardware {
     }
 
     /// One lane a row, so that all lanes read the same inputs.
-    fn lane_products(&self, tokens: usize) -> Vec<Variant> {
+    fn lane_products(&self, weights: usize, tokens: usize) -> Vec<Variant> {
         let vector =
             |pairs, tokens| Variant::Vector { workgroup: self.workgroup(8), lanes: 1, pairs, tokens, prefetch: true };
-        match tokens.next_power_of_two() as u32 {
-            1 => vec![vector(4, 1), vector(2, 1)],
-            few @ ..=4 => vec![vector(2, few), vector(1, few)],
-            8 => vec![vector(4, 8), vector(2, 8)],
-            _ => vec![vector(2, 8), vector(2, 16)],
-        }
+        let usual = match tokens.next_power_of_two() as u32 {
+            1 => [vector(4, 1), vector(2, 1)],
+            few @ ..=4 => [vector(2, few), vector(1, few)],
+            8 => [vector(4, 8), vector(2, 8)],
+            _ => [vector(2, 8), vector(2, 16)],
+        };
+        let smallest = (weights <= TINY_MATRIX).then(|| vector(1, tokens.min(2) as u32));
+        smallest.into_iter().chain(usual).collect()
     }
 
     fn tiled_products(&self, dtype: DType, tokens: usize) -> Vec<Variant> {
@@ -170,7 +175,8 @@ impl Hardware {
     fn lane_attention(&self, heads: Heads, tokens: usize) -> Vec<Variant> {
         let attend =
             |queries, depth, split| Variant::Attend { workgroup: self.workgroup(8), lanes: 1, queries, depth, split };
-        let most = (256 / heads.size as u32).max(1);
+        // More would only make the kernel slower to compile.
+        let most = (256 / heads.size as u32).clamp(1, 4);
         let group = (heads.queries / heads.keys) as u32;
         match tokens {
             ..=MAX_VECTOR_TOKENS => vec![attend(group.div_ceil(group.div_ceil(most)), 2, true)],
