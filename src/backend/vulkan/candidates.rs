@@ -179,6 +179,8 @@ impl Hardware {
         let most = (256 / heads.size as u32).clamp(1, 4);
         let group = (heads.queries / heads.keys) as u32;
         match tokens {
+            // With so many dimensions in one lane, a software driver compiles for a minute. Teams share them out.
+            _ if heads.size > 256 => Vec::new(),
             ..=MAX_VECTOR_TOKENS => vec![attend(group.div_ceil(group.div_ceil(most)), 2, true)],
             _ => vec![attend(most, 2, false)],
         }
