@@ -10,7 +10,6 @@ use super::{
     gate::{exp, soft_cap},
     simd::{Isa, Kernel, Simd},
 };
-use crate::backend::CacheType;
 
 /// The most queries in one call. Four sums for each, and their operands, fill 16 registers.
 pub(crate) const PROMPT_QUERIES: usize = 24;
@@ -37,20 +36,14 @@ pub(crate) struct AttendPrompt<'a> {
 
 impl AttendPrompt<'_> {
     pub fn run(self, isa: Isa) {
-        match self.head.cache_type {
-            CacheType::F16 => isa.run(Typed::<16>(self)),
-            CacheType::Q8_0 => isa.run(Typed::<8>(self)),
-            CacheType::Q4_0 => isa.run(Typed::<4>(self)),
-        }
+        isa.run(self);
     }
 }
 
-struct Typed<'a, const BITS: usize>(AttendPrompt<'a>);
-
-impl<const BITS: usize> Kernel for Typed<'_, BITS> {
+impl Kernel for AttendPrompt<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let AttendPrompt { head, soft_cap: cap, queries } = self.0;
+        let AttendPrompt { head, soft_cap: cap, queries } = self;
         let size = head.columns.len();
         let by_dimension = transposed(&queries, size);
         let mut softmax = Softmax::new(&queries);
@@ -63,7 +56,7 @@ impl<const BITS: usize> Kernel for Typed<'_, BITS> {
             let positions = start.max(all_seen.start)..all_seen.end.min(start + TILE);
             let count = positions.len();
             let mut scores = [[0.0; PROMPT_QUERIES]; TILE];
-            head.widen::<S, BITS>(s, head.keys, positions.clone(), &mut rows);
+            head.widen(s, head.keys, positions.clone(), &mut rows);
             for (keys, scores) in rows.chunks_exact(4 * size).zip(&mut scores.as_chunks_mut().0[..count.div_ceil(4)]) {
                 let [a, b, c, d] = [0, 1, 2, 3].map(|key| keys[key * size..][..size].iter());
                 let dimensions = a.zip(b).zip(c).zip(d).map(|(((a, b), c), d)| [a, b, c, d]);
@@ -74,7 +67,7 @@ impl<const BITS: usize> Kernel for Typed<'_, BITS> {
                 scores.as_flattened_mut().iter_mut().for_each(|score| *score = soft_cap(*score, cap));
             }
             softmax.advance(positions.start, scores, &mut sums);
-            head.widen::<S, BITS>(s, head.values, positions, &mut rows);
+            head.widen(s, head.values, positions, &mut rows);
             for (four, sums) in sums.as_chunks_mut().0.iter_mut().enumerate() {
                 let values = rows.chunks_exact(size).map(|row| row.as_chunks::<4>().0[four].each_ref());
                 add_products(s, values.zip(&*scores), sums);

@@ -38,13 +38,16 @@ impl Head<'_> {
 
     /// Writes the rows of `cache` at these positions, which are at most a tile, one after another as `f32`.
     #[inline(always)]
-    pub(super) fn widen<S: Simd, const BITS: usize>(
-        &self,
-        s: S,
-        cache: &[u8],
-        positions: Range<usize>,
-        out: &mut [f32],
-    ) {
+    pub(super) fn widen<S: Simd>(&self, s: S, cache: &[u8], positions: Range<usize>, out: &mut [f32]) {
+        match self.cache_type {
+            CacheType::F16 => self.widen_bits::<S, 16>(s, cache, positions, out),
+            CacheType::Q8_0 => self.widen_bits::<S, 8>(s, cache, positions, out),
+            CacheType::Q4_0 => self.widen_bits::<S, 4>(s, cache, positions, out),
+        }
+    }
+
+    #[inline(always)]
+    fn widen_bits<S: Simd, const BITS: usize>(&self, s: S, cache: &[u8], positions: Range<usize>, out: &mut [f32]) {
         let count = positions.len();
         let starts = self.starts(Seen::Run { first: positions.start, count }, 0, count);
         let size = self.columns.len();
