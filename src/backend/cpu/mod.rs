@@ -158,7 +158,8 @@ impl Backend for CpuBackend {
     }
 }
 
-/// The cost of attention is not known here, so a graph with a cache never is.
+/// Whether a step touches too few bytes to be worth more threads. The cost of attention is not known here, so a graph
+/// with a cache never counts.
 fn is_brief(graph: &Graph, tokens: usize) -> bool {
     let weights: usize = graph.weights().iter().map(Weight::bytes).sum();
     let values: usize = graph.nodes().iter().map(|node| 4 * node.width).sum();

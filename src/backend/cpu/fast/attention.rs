@@ -27,7 +27,7 @@ enum Share<'a> {
 }
 
 /// What all shares of a step have in common.
-struct Step<'a> {
+struct Inputs<'a> {
     attend: &'a Attend,
     queries: &'a Queries<'a>,
     cache: &'a Filled<'a>,
@@ -41,7 +41,7 @@ pub(super) fn attend(
     spans: &[Span],
     out: &mut [f32],
 ) {
-    let step = Step { attend, queries, cache };
+    let inputs = Inputs { attend, queries, cache };
     let heads = attend.heads;
     let group = heads.queries / heads.keys;
     // Heads that share keys go together, as long as that leaves enough shares.
@@ -54,9 +54,9 @@ pub(super) fn attend(
         let rows = rows.by_ref().take(span.rows);
         // In sparse attention each token sees keys of its own.
         if span.rows >= PROMPT_TOKENS && queries.blocks.is_none() {
-            shares.extend(step.share_prompt(rows));
+            shares.extend(inputs.share_prompt(rows));
         } else {
-            rows.for_each(|(token, out)| shares.extend(step.share_token(token, together, out)));
+            rows.for_each(|(token, out)| shares.extend(inputs.share_token(token, together, out)));
         }
     }
     let most_seen = (0..cache.tokens.len()).map(|token| queries.seen(attend, cache, token).count()).max().unwrap_or(0);
@@ -71,9 +71,9 @@ pub(super) fn attend(
     );
 }
 
-impl<'a> Step<'a> {
+impl<'a> Inputs<'a> {
     /// The queries of so many heads of a token, from the `first` on.
-    fn numbers(&self, token: usize, first: usize, count: usize) -> &'a [f32] {
+    fn query_heads(&self, token: usize, first: usize, count: usize) -> &'a [f32] {
         let heads = self.attend.heads;
         &self.queries.q[(token * heads.queries + first) * heads.size..][..count * heads.size]
     }
@@ -89,7 +89,7 @@ impl<'a> Step<'a> {
                 scale: score_scale(attend, cache.tokens[token].0),
                 soft_cap: attend.form.soft_cap,
                 sinks: queries.sinks.map_or(&[], |sinks| &sinks[first_head..][..together]),
-                queries: self.numbers(token, first_head, together),
+                queries: self.query_heads(token, first_head, together),
                 out,
             })
         })
@@ -106,7 +106,7 @@ impl<'a> Step<'a> {
             let scale = score_scale(attend, position);
             for (index, out) in out.chunks_mut(attend.value_size()).enumerate() {
                 let sink = queries.sinks.map(|sinks| sinks[index]);
-                let query = Query { numbers: self.numbers(token, index, 1), seen: seen.clone(), scale, sink, out };
+                let query = Query { numbers: self.query_heads(token, index, 1), seen: seen.clone(), scale, sink, out };
                 let shares = &mut by_key_head[index / group];
                 match shares.last_mut().filter(|last| last.queries.len() < PROMPT_QUERIES) {
                     Some(last) => last.queries.push(query),
